@@ -1,4 +1,4 @@
-"""The Triton kernels. `with_triton.py` launches them, and `with_torch.py` says what each computes.
+"""The Triton kernels for sampling and dropout. `with_triton.py` launches them, and `with_torch.py` says what they do.
 
 Counts and keys change with every step, so they are neither specialised on nor left to set their own integer types:
 either would compile a kernel again in the middle of training.
@@ -25,19 +25,19 @@ def _mix(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _span(axis: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def span(axis: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     """Return this program's `SIZE` indices along an axis of the grid."""
     return tl.program_id(axis).to(tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit
-def _extent(indptr: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def extent(indptr: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return where each row of a CSR matrix starts, and its size. Both are 0 unless `is_row`."""
     start = tl.load(indptr + row, is_row, other=0)
     return start, tl.load(indptr + row + 1, is_row, other=0) - start
 
 
-@triton.jit(do_not_specialize=["count", "fan_out", "key", "odd"])
+@triton.jit(do_not_specialize=["count", "fan_out", "key", "stored_key", "odd"])
 def draw(
     indptr: tl.tensor,
     input_ids: tl.tensor,
@@ -48,15 +48,18 @@ def draw(
     count: tl.int64,
     fan_out: tl.int32,
     key: tl.int64,
+    stored_key: tl.tensor,
     odd: tl.int32,
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    row, place = _span(0, ROWS), tl.arange(0, SLOTS)[None, :]
+    row, place = span(0, ROWS), tl.arange(0, SLOTS)[None, :]
     is_row = row < count
-    node = tl.load(nodes + row, is_row, other=0)
-    start, size = _extent(indptr, node, is_row)
-    stream = _mix(key, tl.load(input_ids + node, is_row, other=0))
+    node = tl.load(nodes + row, is_row, other=-1)
+    start, size = extent(indptr, node, node >= 0)
+    if stored_key is not None:
+        key = tl.load(stored_key)
+    stream = _mix(key, tl.load(input_ids + node, node >= 0, other=0))
     picks, at = tl.full((ROWS, SLOTS), -1, tl.int64), fan_out * 0
     while at < fan_out:
         limit = size - fan_out + at
@@ -82,7 +85,7 @@ def claim(
     first: tl.int64,
     SLOTS: tl.constexpr,
 ) -> None:
-    slot = _span(0, SLOTS)
+    slot = span(0, SLOTS)
     edge = tl.load(position + slot, slot < count, other=-1)
     source = tl.load(neighbours + edge, edge >= 0, other=-1)
     tl.store(out + first + slot, source, slot < count)
@@ -100,7 +103,7 @@ def flag(
     SLOTS: tl.constexpr,
 ) -> None:
     """Write each slot's entry, and the flags whose running sum is the ranks."""
-    slot = _span(0, SLOTS)
+    slot = span(0, SLOTS)
     node = tl.load(source + slot, slot < count, other=-1)
     found = tl.load(table + node, node >= 0, other=-1)
     tl.store(entry + slot, found, slot < count)
@@ -121,7 +124,7 @@ def relabel(
     known: tl.int64,
     SLOTS: tl.constexpr,
 ) -> None:
-    slot = _span(0, SLOTS)
+    slot = span(0, SLOTS)
     found = tl.load(entry + slot, slot < count, other=-1)
     number = (tl.load(ranks + (found - known), found >= known, other=0) >> _RANK_BITS) - 1
     index = tl.where(found < known, found, (known + number).to(tl.int32))
@@ -131,80 +134,6 @@ def relabel(
     node = tl.load(source + slot, is_first, other=0)
     tl.store(new + number, node, is_first)
     tl.store(table + node, index, is_first)
-
-
-@triton.jit
-def _load_rows(
-    x: tl.tensor, index: tl.tensor, node: tl.tensor, is_node: tl.tensor, column: tl.tensor, width: tl.constexpr
-) -> tl.tensor:
-    row = node if index is None else tl.load(index + node, is_node, other=0)
-    return tl.load(x + row.to(tl.int64) * width + column, is_node & (column < width), other=0).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["targets"])
-def mean_and_own(
-    x: tl.tensor,
-    index: tl.tensor,
-    indptr: tl.tensor,
-    source: tl.tensor,
-    out: tl.tensor,
-    targets: tl.int64,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    EDGES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Gather and aggregate in one pass: the sources' rows are read where they lie, and only the sums are written."""
-    row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
-    is_row = row < targets
-    start, size = _extent(indptr, row, is_row)
-    sums, most = tl.zeros((ROWS, EDGES, COLUMNS), tl.float32), tl.max(size)
-    done = most * 0
-    while done < most:
-        place = done + tl.arange(0, EDGES)[None, :]
-        node = tl.load(source + start + place, place < size, other=0)
-        sums += _load_rows(x, index, node[:, :, None], (place < size)[:, :, None], column[:, None, :], WIDTH)
-        done += EDGES
-    into, is_entry = out + row * (2 * WIDTH) + column, is_row & (column < WIDTH)
-    tl.store(into, tl.sum(sums, axis=1) / tl.maximum(size, 1).to(tl.float32), is_entry)
-    tl.store(into + WIDTH, _load_rows(x, index, row, is_row, column, WIDTH), is_entry)
-
-
-@triton.jit(do_not_specialize=["sources", "targets"])
-def mean_and_own_gradient(
-    gradient: tl.tensor,
-    indptr: tl.tensor,
-    bounds: tl.tensor,
-    after_target: tl.tensor,
-    activation: tl.tensor,
-    out: tl.tensor,
-    sources: tl.int64,
-    targets: tl.int64,
-    scale: tl.float32,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    EDGES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
-    is_row = row < sources
-    start, size = _extent(bounds, row, is_row)
-    sums, most = tl.zeros((ROWS, EDGES, COLUMNS), tl.float32), tl.max(size)
-    done = most * 0
-    while done < most:
-        place = done + tl.arange(0, EDGES)[None, :]
-        is_edge = place < size
-        target = tl.load(after_target + start + place, is_edge, other=1) - 1
-        sampled = tl.load(indptr + target + 1, is_edge, other=1) - tl.load(indptr + target, is_edge, other=0)
-        at = gradient + target[:, :, None] * (2 * WIDTH) + column[:, None, :]
-        rows = tl.load(at, is_edge[:, :, None] & (column < WIDTH)[:, None, :], other=0)
-        sums += rows.to(tl.float32) * (1.0 / sampled.to(tl.float32))[:, :, None]
-        done += EDGES
-    own = tl.load(gradient + row * (2 * WIDTH) + WIDTH + column, (row < targets) & (column < WIDTH), other=0)
-    is_entry = is_row & (column < WIDTH)
-    passed = tl.load(activation + row * WIDTH + column, is_entry, other=0).to(tl.float32) > 0
-    total = (tl.sum(sums, axis=1) + own.to(tl.float32)) * scale
-    tl.store(out + row * WIDTH + column, tl.where(passed, total, 0.0), is_entry)
 
 
 @triton.jit(do_not_specialize=["count", "key", "threshold"])
@@ -221,7 +150,7 @@ def dropout(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Write the mask to `x` or, with `APPLY`, multiply the ReLU of `x` by it."""
-    row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
+    row, column = span(0, ROWS)[:, None], span(1, COLUMNS)[None, :]
     stream = _mix(key, tl.load(ids + row, row < count, other=0))
     lane = (_mix(stream, column // _LANES) >> (column % _LANES * _LANE_BITS).to(tl.uint64)).to(tl.int16)
     values = tl.where(lane.to(tl.int32) >= threshold, scale, 0.0)

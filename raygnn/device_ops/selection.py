@@ -13,6 +13,8 @@ from raygnn.device_ops.with_torch import TorchOps
 
 _log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of the largest value, since sums are ordered differently
+DTYPES = tuple(_TOLERANCE)
+"""The types in which the kernels compute results."""
 
 
 class DeviceOps:
@@ -60,7 +62,8 @@ class DeviceOps:
             self.give_up_triton(f"{name} gave another result")
             return expected
         self._matched.add(variant)
-        return found  # as every later call will, so that a result does not depend on when its trainer started
+        # This is what every later call will give, so that a result does not depend on when its trainer started.
+        return first.copy_(found) if changes_first else found
 
 
 def _variant(argument: Any) -> Any:

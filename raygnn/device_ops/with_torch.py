@@ -35,15 +35,17 @@ class TorchOps:
     launched: frozenset[str] = frozenset()
     """The names of the Triton kernels that have run. Only the subclass has any."""
 
-    def draw(self, indptr: Tensor, input_ids: Tensor, nodes: Tensor, fan_out: int, key: int, odd: bool) -> Drawn:
-        """Draw `fan_out` in-edges of each node by Floyd's algorithm, or all of them if there are no more.
+    def draw(
+        self, indptr: Tensor, input_ids: Tensor, nodes: Tensor, fan_out: int, key: int | Tensor, odd: bool
+    ) -> Drawn:
+        """Draw `fan_out` in-edges of each node by Floyd's algorithm, or all of them if there are no more. -1 has none.
 
         The random fractions have 53 bits. `odd` sets the last, which gives the fractions of `sampling.constrained`
         in place of those of `sampling.kernels`.
         """
-        start = indptr.index_select(0, nodes)[:, None]
-        size, place = indptr[1:].index_select(0, nodes)[:, None] - start, torch.arange(fan_out, device=nodes.device)
-        limit, stream = size - fan_out + place, mix(key, input_ids.index_select(0, nodes))[:, None]
+        start, place = indptr.index_select(0, nodes.clamp(min=0))[:, None], torch.arange(fan_out, device=nodes.device)
+        size = indptr.index_select(0, nodes + 1)[:, None] - start
+        limit, stream = size - fan_out + place, mix(key, input_ids.index_select(0, nodes.clamp(min=0)))[:, None]
         picks = ((high_bits(mix(stream, limit), 53) | int(odd)).double() * 2.0**-53 * (limit + 1)).long()
         for at in range(1, fan_out):
             repeated = (picks[:, :at] == picks[:, at : at + 1]).any(dim=1)
@@ -82,27 +84,84 @@ class TorchOps:
         table.index_copy_(0, new.long(), number.index_select(0, firsts))
         return index.index_select(0, torch.nonzero_static(source >= 0, size=edges).view(-1)), new
 
-    def mean_and_own(
-        self, x: Tensor, index: Tensor | None, indptr: Tensor, source: Tensor, dtype: torch.dtype
+    def layer_inputs(
+        self,
+        x: Tensor,
+        index: Tensor | None,
+        indptr: Tensor,
+        source: Tensor,
+        edge_weight: Tensor | None,
+        scale: Tensor | None,
+        own_weight: Tensor | None,
+        root: bool,
+        dtype: torch.dtype,
     ) -> Tensor:
-        """Return `[mean of the sources' rows, own row]` for each target. With `index`, node `i` has `x[index[i]]`."""
-        x = (x if index is None else x.index_select(0, index)).float()
-        mean = F.embedding_bag(source, x, indptr, mode="mean", include_last_offset=True)
-        return torch.cat([mean, x[: len(mean)]], dim=1).to(dtype)
+        """Return each target's sum of its sources' rows and, with `root`, its own row beside that.
 
-    def mean_and_own_gradient(
-        self, gradient: Tensor, indptr: Tensor, source: Tensor, activation: Tensor, scale: float
-    ) -> Tensor:
-        """Take the gradient of `mean_and_own(activation)` back through it, and through the `relu_dropout_` before it.
-
-        An activation is positive exactly where it passed both the ReLU and the dropout, so no mask needs to be saved.
+        With `index`, node `i` has the row `x[index[i]]`. The three factors are those of `Neighbors`.
         """
-        of_mean, of_own = gradient.float().chunk(2, dim=1)
-        bounds, after_target = transposed(indptr, source, len(activation))
-        shares = of_mean / indptr.diff().clamp(min=1)[:, None]
-        total = F.embedding_bag(after_target - 1, shares, bounds, mode="sum", include_last_offset=True)
-        total[: len(of_own)] += of_own
-        return torch.where(activation > 0, total * scale, 0).to(gradient.dtype)
+        x = _rows(x, index)
+        total = _sums(x, indptr, source, edge_weight)
+        if scale is not None:
+            total *= scale[:, None]
+        if own_weight is not None:
+            total.addcmul_(x[: len(total)], own_weight[:, None])
+        return (torch.cat([total, x[: len(total)]], dim=1) if root else total).to(dtype)
+
+    def layer_inputs_gradient_(
+        self,
+        out: Tensor,
+        gradient: Tensor,
+        indptr: Tensor,
+        source: Tensor,
+        edge_weight: Tensor | None,
+        scale: Tensor | None,
+        own_weight: Tensor | None,
+        activation: Tensor | None,
+        factor: float,
+    ) -> Tensor:
+        """Take the gradient of `layer_inputs` back to its `x`, and write that to `out`.
+
+        Given the `activation`, which is that `x`, also go back through the `relu_dropout_` that made it, whose scale is
+        `factor`. An activation is positive exactly where it passed both, so no mask needs to be saved.
+        """
+        of_sum, *of_root = gradient.float().split(out.shape[1], dim=1)
+        bounds, target, order = transposed(indptr, source, len(out))
+        weight = None if edge_weight is None else edge_weight.index_select(0, order)
+        total = _sums(of_sum if scale is None else of_sum * scale[:, None], bounds, target, weight)
+        if own_weight is not None:
+            total[: len(of_sum)].addcmul_(of_sum, own_weight[:, None])
+        for each in of_root:
+            total[: len(each)] += each
+        return out.copy_(total if activation is None else total.mul_(factor).masked_fill_(activation <= 0, 0))
+
+    def head_sums(self, x: Tensor, index: Tensor | None, indptr: Tensor, source: Tensor, share: Tensor) -> Tensor:
+        """Return `[targets, heads, width]`: the sums of `x` over each target's edges, weighted by `[edges, heads]`.
+
+        `x` is `[nodes, heads, width]`, or `[nodes, 1, width]` if all heads read the same values.
+        """
+        rows, parts = _rows(x, index).flatten(0, 1), x.shape[1]
+        sums = [_sums(rows, indptr, source * parts + at % parts, each) for at, each in enumerate(share.unbind(1))]
+        return torch.stack(sums, dim=1)
+
+    def head_sums_gradient_(
+        self, out: Tensor, gradient: Tensor, indptr: Tensor, source: Tensor, share: Tensor
+    ) -> Tensor:
+        """Take the gradient of `head_sums` back to its `x`, and write that to `out`."""
+        bounds, target, order = transposed(indptr, source, len(out))
+        rows, heads, total = gradient.flatten(0, 1), share.shape[1], out.float().zero_()
+        for at, each in enumerate(share.index_select(0, order).unbind(1)):
+            total[:, at % out.shape[1]] += _sums(rows, bounds, target * heads + at, each)
+        return out.copy_(total)
+
+    def edge_dots(self, x: Tensor, index: Tensor | None, source: Tensor, y: Tensor, target: Tensor) -> Tensor:
+        """Return `[edges, heads]`: the dot products of `x[source]`, with `x` as for `head_sums`, and `y[target]`."""
+        x, out = _rows(x, index), y.new_empty(len(source), y.shape[1])
+        for at in range(y.shape[1]):
+            for part in (slice(first, first + len(x)) for first in range(0, len(source), max(1, len(x)))):
+                products = x[:, at % x.shape[1]].index_select(0, source[part])  # No larger than a head of `x`.
+                out[part, at] = products.mul_(y[:, at].index_select(0, target[part])).sum(dim=1)
+        return out
 
     def dropout_mask(self, ids: Tensor, width: int, p: float, key: int) -> Tensor:
         """Return a mask with a row for each id. Each entry is 0 with probability `p`, and `1 / (1 - p)` otherwise."""
@@ -115,11 +174,20 @@ class TorchOps:
         return x.relu_().mul_(self.dropout_mask(ids, x.shape[1], p, key)) if p else x.relu_()
 
 
-def transposed(indptr: Tensor, source: Tensor, sources: int) -> tuple[Tensor, Tensor]:
-    """Return the same edges in CSR form by source: the `indptr`, and 1 more than each edge's target.
+def transposed(indptr: Tensor, source: Tensor, sources: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the same edges in CSR form by source: the `indptr`, each edge's target, and its earlier position.
 
     A backward pass that sums along these needs no atomic adds, so it gives the same bits every time.
     """
-    ordered, edge = source.sort(stable=True)
+    ordered, order = source.sort(stable=True)
     nodes = torch.arange(sources + 1, dtype=source.dtype, device=source.device)
-    return torch.searchsorted(ordered, nodes), torch.searchsorted(indptr, edge, right=True)
+    return torch.searchsorted(ordered, nodes), torch.searchsorted(indptr[1:], order, right=True), order
+
+
+def _rows(x: Tensor, index: Tensor | None) -> Tensor:
+    return (x if index is None else x.index_select(0, index)).float()
+
+
+def _sums(rows: Tensor, indptr: Tensor, source: Tensor, weight: Tensor | None) -> Tensor:
+    weight = None if weight is None else weight.contiguous()
+    return F.embedding_bag(source, rows, indptr, mode="sum", per_sample_weights=weight, include_last_offset=True)

@@ -4,16 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
-from raygnn.device_ops import kernels
+from raygnn.device_ops import kernels, sum_kernels
 from raygnn.device_ops.hashing import dropout_threshold
 from raygnn.device_ops.with_torch import Drawn, TorchOps, transposed
 from raygnn.telemetry import metering
 
-_MOST_COLUMNS = 128
-# The edges that a row loads at once. A sampled row has few, but the transposed row of a hub has thousands.
-_EDGES, _TRANSPOSED_EDGES = 4, 8
+_LEAST_COLUMNS, _MOST_COLUMNS = 16, 128
 
 
 class TritonOps(TorchOps):
@@ -23,15 +20,18 @@ class TritonOps(TorchOps):
         """`tile` is the number of values that one program of a kernel holds at a time."""
         self._tile = tile
 
-    def draw(self, indptr: Tensor, input_ids: Tensor, nodes: Tensor, fan_out: int, key: int, odd: bool) -> Drawn:
-        count, slots = len(nodes), next_power_of_2(max(1, fan_out))
+    def draw(
+        self, indptr: Tensor, input_ids: Tensor, nodes: Tensor, fan_out: int, key: int | Tensor, odd: bool
+    ) -> Drawn:
+        count, slots = len(nodes), _next_power_of_2(fan_out)
         drawn = Drawn(
             indptr.new_empty(count * fan_out),
             indptr.new_empty(count, dtype=torch.int32),
             indptr.new_empty(count, dtype=torch.float32),
         )
-        rows, arguments = self._rows(2 * slots), (indptr, input_ids, nodes, *drawn, count, fan_out, key, int(odd))
-        self.launch(kernels.draw, (cdiv(count, rows),), *arguments, ROWS=rows, SLOTS=slots)
+        keys = (0, key) if isinstance(key, Tensor) else (key, None)
+        rows, arguments = self._rows(2 * slots), (indptr, input_ids, nodes, *drawn, count, fan_out, *keys, int(odd))
+        self.launch(kernels.draw, (_cdiv(count, rows),), *arguments, ROWS=rows, SLOTS=slots)
         return drawn
 
     def claim(self, neighbours: Tensor, position: Tensor, table: Tensor, known: int, out: Tensor, first: int) -> None:
@@ -49,21 +49,56 @@ class TritonOps(TorchOps):
         self._over_slots(kernels.relabel, len(source), source, entry, ranks, table, local, new, len(source), known)
         return local, new
 
-    def mean_and_own(
-        self, x: Tensor, index: Tensor | None, indptr: Tensor, source: Tensor, dtype: torch.dtype
+    def layer_inputs(
+        self,
+        x: Tensor,
+        index: Tensor | None,
+        indptr: Tensor,
+        source: Tensor,
+        edge_weight: Tensor | None,
+        scale: Tensor | None,
+        own_weight: Tensor | None,
+        root: bool,
+        dtype: torch.dtype,
     ) -> Tensor:
-        targets, width = len(indptr) - 1, x.shape[1]
-        out = x.new_empty(targets, 2 * width, dtype=dtype)
-        self._over_rows(kernels.mean_and_own, targets, width, x, index, indptr, source, out, targets, EDGES=_EDGES)
+        targets, width = indptr.shape[0] - 1, x.shape[1]
+        out = x.new_empty(targets, (1 + root) * width, dtype=dtype)
+        tensors = x, index, indptr, source, edge_weight, scale, own_weight, out
+        self._over_rows(sum_kernels.layer_inputs, targets, width, *tensors, targets, PARTS=1 + root)
         return out
 
-    def mean_and_own_gradient(
-        self, gradient: Tensor, indptr: Tensor, source: Tensor, activation: Tensor, scale: float
+    def layer_inputs_gradient_(
+        self,
+        out: Tensor,
+        gradient: Tensor,
+        indptr: Tensor,
+        source: Tensor,
+        edge_weight: Tensor | None,
+        scale: Tensor | None,
+        own_weight: Tensor | None,
+        activation: Tensor | None,
+        factor: float,
     ) -> Tensor:
-        (sources, width), out = activation.shape, gradient.new_empty(activation.shape)
-        tensors = gradient, indptr, *transposed(indptr, source, sources), activation, out
-        numbers = sources, len(gradient), scale
-        self._over_rows(kernels.mean_and_own_gradient, sources, width, *tensors, *numbers, EDGES=_TRANSPOSED_EDGES)
+        (sources, width), (targets, joined) = out.shape, gradient.shape
+        tensors = gradient, *transposed(indptr, source, sources), edge_weight, scale, own_weight, activation, out
+        numbers, parts = (sources, targets, factor), joined // width
+        self._over_rows(sum_kernels.layer_inputs_gradient, sources, width, *tensors, *numbers, PARTS=parts)
+        return out
+
+    def head_sums(self, x: Tensor, index: Tensor | None, indptr: Tensor, source: Tensor, share: Tensor) -> Tensor:
+        out = share.new_empty(indptr.shape[0] - 1, share.shape[1], x.shape[2])
+        return self._head_sums(x, index, indptr, source, None, share=share, out=out)
+
+    def head_sums_gradient_(
+        self, out: Tensor, gradient: Tensor, indptr: Tensor, source: Tensor, share: Tensor
+    ) -> Tensor:
+        return self._head_sums(gradient, None, *transposed(indptr, source, out.shape[0]), share=share, out=out)
+
+    def edge_dots(self, x: Tensor, index: Tensor | None, source: Tensor, y: Tensor, target: Tensor) -> Tensor:
+        edges, (_, heads, width) = source.shape[0], y.shape
+        out, (rows, columns) = y.new_empty(edges, heads), self._tile_shape(width)
+        sizes = {"X_HEADS": x.shape[1], "HEADS": heads, "WIDTH": width, "ROWS": rows, "COLUMNS": columns}
+        self.launch(sum_kernels.edge_dots, (_cdiv(edges, rows),), x, index, source, y, target, out, edges, **sizes)
         return out
 
     def dropout_mask(self, ids: Tensor, width: int, p: float, key: int) -> Tensor:
@@ -87,13 +122,31 @@ class TritonOps(TorchOps):
 
     def _over_slots(self, kernel: Any, count: int, *arguments: Any) -> None:
         slots = self._rows(4)
-        self.launch(kernel, (cdiv(count, slots),), *arguments, SLOTS=slots)
+        self.launch(kernel, (_cdiv(count, slots),), *arguments, SLOTS=slots)
+
+    def _head_sums(self, x: Tensor, *edges: Tensor | None, share: Tensor, out: Tensor) -> Tensor:
+        count, heads, width = out.shape
+        sizes = {"X_HEADS": x.shape[1], "OUT_HEADS": heads, "HEADS": share.shape[1]}
+        self._over_rows(sum_kernels.head_sums, count, width, x, *edges, share, out, count, **sizes)
+        return out
 
     def _over_rows(self, kernel: Any, count: int, width: int, *arguments: Any, **constants: int) -> None:
-        columns = min(_MOST_COLUMNS, next_power_of_2(max(1, width)))
-        rows = self._rows(columns * constants.get("EDGES", 1))
-        grid = cdiv(count, rows), cdiv(width, columns)
+        rows, columns = self._tile_shape(width)
+        grid = _cdiv(count, rows), _cdiv(width, columns), constants.get("OUT_HEADS", 1)
         self.launch(kernel, grid, *arguments, WIDTH=width, ROWS=rows, COLUMNS=columns, **constants)
+
+    def _tile_shape(self, width: int) -> tuple[int, int]:
+        columns = max(_LEAST_COLUMNS, min(_MOST_COLUMNS, _next_power_of_2(width)))
+        return self._rows(columns), columns
 
     def _rows(self, values_in_row: int) -> int:
         return max(1, self._tile // values_in_row)
+
+
+def _cdiv(count: int, size: int) -> int:
+    """Triton's own versions of this and the next function are several times slower to call."""
+    return -(-count // size)
+
+
+def _next_power_of_2(count: int) -> int:
+    return 1 << max(0, count - 1).bit_length()

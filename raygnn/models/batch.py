@@ -32,8 +32,26 @@ class SparseFeatures:
         return dense
 
 
-Features = Tensor | SparseFeatures | RowPointers
-"""Only a network that `takes_indexed_rows` is given `RowPointers`, and only on a CPU."""
+@dataclass(frozen=True)
+class IndexedRows:
+    """A dense matrix on a GPU, given by each row's `index` in the whole graph's `table`, in the store's dtype."""
+
+    table: Tensor
+    index: Tensor
+
+    def __len__(self) -> int:
+        return self.index.shape[0]
+
+    def __getitem__(self, rows: slice | Tensor) -> "IndexedRows":
+        return IndexedRows(self.table, self.index[rows])
+
+    def to_dense(self) -> Tensor:
+        """Copy the rows to a float32 matrix."""
+        return self.table.index_select(0, self.index).float()
+
+
+Features = Tensor | SparseFeatures | RowPointers | IndexedRows
+"""Only a network that `takes_indexed_rows` is given `RowPointers`, on a CPU, or `IndexedRows`, on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -45,26 +63,12 @@ class NodeBatch:
     """The number of nodes within 0, 1, 2, ... hops of the seeds."""
     input_id: Tensor
     """Each node's id in the input graph, whatever the partitioning. The nodes of the last hop are left out."""
-    x_index: Tensor | None = None
-    """If set, `x` is the whole graph's matrix in the store's dtype, and these are the nodes' rows in it.
-
-    Only a network that `takes_indexed_rows` is given such a batch.
-    """
     neighbor_sum: Tensor | RowPointers | None = None
     """Each node's `BuiltInModel.first_sum` over all its in-edges. If set, the first layer reads no edges."""
 
     @property
-    def features(self) -> Features:
-        """The nodes' own features, with any `x_index` applied."""
-        return (
-            self.x
-            if self.x_index is None or not isinstance(self.x, Tensor)
-            else self.x.index_select(0, self.x_index).float()
-        )
-
-    @property
     def dense(self) -> Tensor:
-        return x if isinstance(x := self.features, Tensor) else x.to_dense()
+        return self.x if isinstance(self.x, Tensor) else self.x.to_dense()
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,15 @@ class EdgeBatch:
     @cached_property
     def target(self) -> Tensor:
         return row_of_each_entry(self.indptr, len(self.source))
+
+    @cached_property
+    def sample_size(self) -> Tensor:
+        """Each target's number of edges, but at least 1, so that it can be a divisor."""
+        return self.indptr.diff().clamp_(min=1)
+
+    @cached_property
+    def inverse_size(self) -> Tensor:
+        return self.sample_size.reciprocal()
 
     @property
     def edge_index(self) -> Tensor:

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raygnn.device_ops.selection import uses_numba
 from raygnn.graph.compiled import compile_once
 from raygnn.models.batch import Batch, Features, SparseFeatures
 from raygnn.models.builtin.base import BuiltInModel
@@ -49,7 +48,7 @@ class Network(nn.Module):
 
     @property
     def takes_indexed_rows(self) -> bool:
-        """Whether features may stay where they lie: as `RowPointers` on a CPU, or with `NodeBatch.x_index`."""
+        """Whether features may stay where they lie: as `RowPointers` on a CPU, or as `IndexedRows` on a GPU."""
         return False
 
     def hidden_width(self, device: torch.device) -> int:
@@ -91,7 +90,7 @@ class MlpNetwork(BuiltInNetwork):
             nodes, name = batch.nodes[node_type], str(at)
             dropout = self._dropout(derive_key(batch.key, "nodes", 0, node_type), nodes.input_id)
             if name in module.inputs:
-                h = project(nodes.features, module.inputs[name].weight, module.inputs[name].bias).float()
+                h = project(nodes.x, module.inputs[name].weight, module.inputs[name].bias).float()
                 h = relu_dropout_(h, dropout)
                 out[node_type] = module.outputs[name](h)
             else:
@@ -114,14 +113,10 @@ class HomogeneousNetwork(BuiltInNetwork):
         compile_once(self._model.compile_kernels)
 
     def forward(self, batch: Batch) -> Encoded:
-        nodes, out = batch.nodes[0], None
-        is_fixed = isinstance(nodes.x, Tensor) and not nodes.x.requires_grad and nodes.neighbor_sum is None
-        if is_fixed and not uses_numba(batch.edges[0].source.device):
-            out = self._model.fused_forward(self.module, batch, self.module.dropout.p if self.training else 0.0)
-        return {0: self._run(nodes.features, batch, range(len(self.module.convs))) if out is None else out}
+        return {0: self._run(batch.nodes[0].x, batch, range(len(self.module.convs)))}
 
     def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
-        last, x = len(self.module.convs) - 1, batch.nodes[0].features
+        last, x = len(self.module.convs) - 1, batch.nodes[0].x
         x = self._run(x, batch, range(last)) if last else x
         out = self._run(x, batch, [last])
         return {0: out}, (x if isinstance(x, Tensor) else x.to_dense())[: len(out)]
@@ -147,9 +142,6 @@ class HomogeneousNetwork(BuiltInNetwork):
 
 class DeepNetwork(HomogeneousNetwork):
     """Runs `DeepGNN`. A skip or a norm comes between a layer and its ReLU, so the layers run one at a time."""
-
-    def forward(self, batch: Batch) -> Encoded:
-        return {0: self._run(batch.nodes[0].features, batch, range(len(self.module.convs)))}
 
     def _run(self, x: Any, batch: Batch, depths: Iterable[int]) -> Tensor:
         for depth in depths:
@@ -210,7 +202,7 @@ class HeterogeneousNetwork(BuiltInNetwork):
         compile_once(self.module.layers[0].convolution.compile_kernels)
 
     def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
-        module, x = self.module, list[Any](nodes.features for nodes in batch.nodes)
+        module, x = self.module, list[Any](nodes.x for nodes in batch.nodes)
         for node_type, linear in enumerate(module.inputs):
             x[node_type] = project(x[node_type], linear.weight, linear.bias)
         for depth, layer in enumerate(module.layers):

@@ -15,5 +15,6 @@ def test_every_kernel_compiles_for_a100_and_h100(tmp_path):
         command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    names = ["draw", "claim", "flag", "relabel", "mean_and_own", "mean_and_own_gradient", "dropout"]
+    names = ["draw", "claim", "flag", "relabel", "dropout"]
+    names += ["layer_inputs", "layer_inputs_gradient", "head_sums", "edge_dots"]
     assert set(done.stdout.splitlines()) == {f"{name} sm_{target}" for name in names for target in (80, 90)}

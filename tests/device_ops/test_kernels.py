@@ -10,7 +10,7 @@ from raygnn.device_ops.with_torch import RANK_BITS, UNSEEN, TorchOps
 with_triton = pytest.importorskip("raygnn.device_ops.with_triton")
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda")
 pytestmark = [pytest.mark.gpu] * (DEVICE.type == "cuda")
-TORCH = TorchOps()
+TORCH, SOURCES = TorchOps(), 20
 
 
 @pytest.fixture
@@ -20,10 +20,11 @@ def triton():
     return with_triton.TritonOps()
 
 
-def csr(rows, most, sources):
-    sizes = (most * torch.rand(rows) ** 3).int()
-    indptr = torch.cat([sizes.new_zeros(1), sizes]).cumsum(0, dtype=torch.int32)
-    return indptr.to(DEVICE), torch.randint(sources, (int(indptr[-1]),), dtype=torch.int32).to(DEVICE)
+def with_hubs():
+    """Return `indptr` and `source`. Some targets have no edges, two of the same size are hubs, and so is a source."""
+    sizes = torch.tensor([0, 3, 0, 50, 1, 32, 50, 33, 2], dtype=torch.int32)
+    source = (SOURCES * torch.rand(int(sizes.sum())) ** 4).int()
+    return sizes.cumsum(0, dtype=torch.int32).to(DEVICE), source.to(DEVICE)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +33,11 @@ def csr(rows, most, sources):
 def test_draw(triton, fan_out, odd, key):
     sizes = torch.cat([torch.tensor([0, 2**33]), torch.randint(25, (98,))])  # The hub takes positions past 32 bits.
     indptr, ids = torch.cat([sizes[:1], sizes]).cumsum(0).to(DEVICE), (torch.randperm(100) << 30).to(DEVICE)
-    arguments = indptr, ids, torch.randperm(100).int().to(DEVICE), fan_out, key, odd
-    torch.testing.assert_close(triton.draw(*arguments), TORCH.draw(*arguments), atol=0, rtol=0)
+    arguments = indptr, ids, (torch.randperm(101) - 1).int().to(DEVICE), fan_out
+    expected = TORCH.draw(*arguments, key, odd)
+    assert expected.degree[arguments[2] < 0].tolist() == [0]
+    for ops, given in ((triton, key), *((each, torch.tensor(key, device=DEVICE)) for each in (triton, TORCH))):
+        torch.testing.assert_close(ops.draw(*arguments, given, odd), expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -55,31 +59,70 @@ def test_relabel_numbers_new_nodes_in_the_order_of_their_slots(triton, dtype):
         assert table.tolist() == [index_of.get(node, UNSEEN) for node in range(300)]
 
 
+def factors(indptr, source, given):
+    """Return `edge_weight`, `scale` and `own_weight`, each only if its letter is given, and their matrix."""
+    sizes = {"e": len(source), "s": len(indptr) - 1, "o": len(indptr) - 1}
+    edge, scale, own = (torch.randn(size, device=DEVICE) if name in given else None for name, size in sizes.items())
+    matrix = dense_matrix(indptr, source, torch.ones(len(source), device=DEVICE) if edge is None else edge)
+    matrix = matrix if scale is None else matrix * scale[:, None]
+    return (edge, scale, own), matrix if own is None else matrix + torch.eye(*matrix.shape, device=DEVICE) * own[
+        :, None
+    ]
+
+
+def dense_matrix(indptr, source, weight):
+    target = torch.repeat_interleave(indptr.diff())
+    return weight.new_zeros(len(indptr) - 1, SOURCES).index_put((target, source), weight, accumulate=True)
+
+
 @pytest.mark.parametrize(
-    ("width", "stored", "dtype", "indexed"),
+    ("width", "stored", "dtype", "indexed", "given", "root"),
     [
-        (5, torch.float32, torch.float32, False),
-        (130, torch.float16, torch.float32, True),
-        (8, torch.bfloat16, torch.bfloat16, True),
+        (5, torch.float32, torch.float32, False, "", False),
+        (130, torch.float16, torch.float32, True, "s", True),
+        (8, torch.bfloat16, torch.bfloat16, True, "eso", False),
     ],
 )
-def test_mean_and_own(triton, width, stored, dtype, indexed):
-    x, index = torch.randn(50, width).to(DEVICE, stored), torch.randperm(50)[:30].int().to(DEVICE) if indexed else None
-    arguments = x, index, *csr(10, 12, 30), dtype
-    torch.testing.assert_close(triton.mean_and_own(*arguments), TORCH.mean_and_own(*arguments))
-    assert triton.launched == {"mean_and_own"}
-
-
-@pytest.mark.parametrize("width", [7, 130])
-def test_the_gradient_is_autograds(triton, width):
-    given, (indptr, source) = torch.randn(9, width, device=DEVICE, requires_grad=True), csr(7, 60, 8)
-    activation = given.relu() * TORCH.dropout_mask(torch.arange(9, device=DEVICE), width, 0.25, 3)
-    gradient = torch.randn(7, 2 * width, device=DEVICE)
-    TORCH.mean_and_own(activation, None, indptr, source, torch.float32).backward(gradient)
+def test_layer_inputs(triton, width, stored, dtype, indexed, given, root):
+    x, edges = torch.randn(50, width).to(DEVICE, stored), with_hubs()
+    index = torch.randperm(50)[:SOURCES].int().to(DEVICE) if indexed else None
+    weights, matrix = factors(*edges, given)
+    rows = (x[index] if indexed else x[:SOURCES]).float()
+    expected = torch.cat([matrix @ rows, *[rows[: len(matrix)]] * root], dim=1).to(dtype)
     for ops in (TORCH, triton):
-        torch.testing.assert_close(
-            ops.mean_and_own_gradient(gradient, indptr, source, activation.detach(), 4 / 3), given.grad
+        found = ops.layer_inputs(x, index, *edges, *weights, root, dtype)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=2 * torch.finfo(dtype).eps)
+    assert triton.launched == {"layer_inputs"}
+
+
+@pytest.mark.parametrize(("width", "given", "root", "gated"), [(7, "eso", False, False), (130, "s", True, True)])
+def test_the_gradient_of_layer_inputs_is_autograds(triton, width, given, root, gated):
+    leaf, edges = torch.randn(SOURCES, width, device=DEVICE, requires_grad=True), with_hubs()
+    x = leaf.relu() * TORCH.dropout_mask(torch.arange(SOURCES, device=DEVICE), width, 0.25, 3) if gated else leaf
+    weights, matrix = factors(*edges, given)
+    gradient = torch.randn(len(matrix), (1 + root) * width, device=DEVICE)
+    torch.cat([matrix @ x, *[x[: len(matrix)]] * root], dim=1).backward(gradient)
+    for ops in (TORCH, triton):
+        out, activation = torch.full_like(leaf, torch.nan), x.detach() if gated else None
+        ops.layer_inputs_gradient_(out, gradient, *edges, *weights, activation, 4 / 3)
+        torch.testing.assert_close(out, leaf.grad, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("x_heads", "heads", "width"), [(1, 2, 130), (3, 3, 5)])
+def test_head_sums_and_their_gradients_are_autograds(triton, x_heads, heads, width):
+    (indptr, source), index = with_hubs(), torch.randperm(SOURCES).int().to(DEVICE)
+    x = torch.randn(SOURCES, x_heads, width, device=DEVICE, requires_grad=True)
+    share = torch.randn(len(source), heads, device=DEVICE, requires_grad=True)
+    expected = torch.stack([dense_matrix(indptr, source, share[:, at]) @ x[:, at % x_heads] for at in range(heads)], 1)
+    expected.backward(gradient := torch.randn(expected.shape, device=DEVICE))
+    table, weight, target = x.detach()[index.argsort()], share.detach(), torch.repeat_interleave(indptr.diff())
+    for ops in (TORCH, triton):
+        found = (
+            ops.head_sums(table, index, indptr, source, weight),
+            ops.head_sums_gradient_(torch.full_like(x, torch.nan), gradient, indptr, source, weight),
+            ops.edge_dots(table, index, source, gradient, target),
         )
+        torch.testing.assert_close(found, (expected, x.grad, share.grad), atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("width", "p"), [(1, 0.5), (37, 0.3), (130, 0.999)])

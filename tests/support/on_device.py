@@ -3,7 +3,7 @@
 import os
 import threading
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch_geometric.data import HeteroData
 
 from raygnn.device_ops import selection
 from raygnn.device_ops.selection import DeviceOps
-from raygnn.models.batch import SparseFeatures
+from raygnn.models.batch import IndexedRows
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step, StepRange, node_split
@@ -70,7 +70,7 @@ def generation(trainer, store, setup, held, first_epoch=0):
 class BothLoaders:
     """The host's loader, and the device's with `feature_bytes` of features. Some partitions are remote to both."""
 
-    def __init__(self, store, setup, feature_bytes=2**30, degrees=False, device=CPU, indexed=False):
+    def __init__(self, store, setup, feature_bytes=2**30, degrees=False, device=CPU, indexed=False, captured=False):
         local, weighted = store.parts[::2], degrees and all(each.columns.weight for each in store.manifest.edge_types)
         view, self.sampler = store.view(local, schedule=setup.schedule), store.sampler(setup.schedule, local)
         self.host = Loader(view, 0, degrees=degrees, weighted=weighted)
@@ -79,6 +79,8 @@ class BothLoaders:
         self.graph.load(view, lambda: None, edges=True, feature_bytes=feature_bytes, degrees=degrees and not weighted)
         loader.on_device, self.staging = self.graph.features, Staging(device)
         self.staging.crosses_bus = True
+        if captured:
+            self.graph.capture(setup.schedule, self.staging, 2**40)
         seeds = Seeds(store.manifest, store.seed_arrays(), setup.schedule, store.view().known_links)
         self.device = DeviceLoader(loader, self.graph, setup, seeds, lambda *shard: partial(self.sampler.shard, *shard))
 
@@ -98,15 +100,13 @@ class BothLoaders:
 
 def assert_same_batch(one, other, name="batch"):
     """Every field is equal, with its dtype."""
+    one = one.to_dense() if isinstance(one, IndexedRows) else one
     if isinstance(one, torch.Tensor):
         torch.testing.assert_close(one.cpu(), other.cpu(), atol=0, rtol=0, msg=lambda text: f"{name}: {text}")
     elif isinstance(one, list):
         for at, pair in enumerate(zip(one, other, strict=True)):
             assert_same_batch(*pair, f"{name}[{at}]")
     elif hasattr(one, "__dataclass_fields__"):
-        if getattr(one, "x_index", None) is not None:
-            assert not isinstance(one.x, SparseFeatures)
-            one = replace(one, x=one.features, x_index=None)
         for field in fields(one):
             assert_same_batch(getattr(one, field.name), getattr(other, field.name), f"{name}.{field.name}")
     else:
@@ -155,3 +155,19 @@ def compare_on_a_random_graph(folder, seed, fan_outs, device=CPU, sampling="unif
         loaders = BothLoaders(store, setup, int(random.choice([0, 400, 2**30])), bool(random.integers(2)), device)
         steps = [Step("train", 0, int(random.integers(9))), Step("val", 0), Step("val", 0, is_final=True)]
         compare(loaders.trust_the_device(), setup, steps + [Step(node_split(0), 1)] * links)
+
+
+def compare_captured_on_a_random_graph(folder, seed, device=CPU):
+    """The last step of a split has fewer seeds, and no step may leave anything behind for the next."""
+    random = np.random.default_rng(seed)
+    graph = {"undirected": bool(random.integers(2))}
+    store = make_store(folder, None, int(random.integers(1, 4)), data=random_graph(random, False), **graph)
+    hops = random.choice([0, 1, 2, 5, 15, 32], (3, random.integers(1, 4)))
+    hops[1:, 0] += hops[1:, 0] == 0
+    training = {"batch_size": 13, "shards": 2, "sampling": "uniform", "eval_num_neighbors": hops[2].tolist()}
+    training["num_neighbors"] = {"default": hops[0].tolist(), "e0": hops[1].tolist()}
+    setup = setup_for(store, training=training, seed=seed)
+    loaders = BothLoaders(store, setup, degrees=bool(random.integers(2)), device=device, captured=True)
+    assert set(loaders.graph.captured) == {False, True}
+    last = Step("train", setup.schedule.count("train") - 1, 3)
+    compare(loaders.trust_the_device(), setup, [Step("train", 0, 0), Step("val", 0), last])

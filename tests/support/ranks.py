@@ -180,7 +180,8 @@ def merge(results, evaluator):
 
 class Ranks:
     def __init__(self, most):
-        context = multiprocessing.get_context("forkserver")
+        # With a GPU, the imports initialise its driver, which a forked process then cannot use.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         context.set_forkserver_preload([__name__])
         self._pool, self._manager = context.Pool(most), Manager(ctx=context)
         self._manager.start()

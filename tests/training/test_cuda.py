@@ -22,7 +22,7 @@ from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
 from raygnn.training.precision import full_float32, use_precision
 from tests.support.graphs import StoreContents, make_store, untidy_graph
-from tests.support.on_device import FAN_OUTS, compare_on_a_random_graph
+from tests.support.on_device import FAN_OUTS, compare_captured_on_a_random_graph, compare_on_a_random_graph
 from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
 from tests.support.ranks import gpus, take_device
 from tests.training.loop import test_ranking
@@ -45,6 +45,11 @@ def test_steps_equal_those_on_the_cpu(ranks, tmp_path, model, sparse):
 def test_batches_from_triton_equal_the_hosts(tmp_path, seed):
     compare_on_a_random_graph(tmp_path, seed, FAN_OUTS, device := torch.device("cuda", 0))
     assert type(ops_for(device).unchecked).__name__ == "TritonOps"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_batches_from_a_cuda_graph_equal_the_hosts(tmp_path, seed):
+    compare_captured_on_a_random_graph(tmp_path, seed, torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize("model", ["sage", "gat", {"import": "tests.support.models:Net"}], ids=str)

@@ -16,7 +16,7 @@ from raygnn.spec.registry import MODELS, look_up
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from raygnn.models.batch import Batch, Features
+    from raygnn.models.batch import Features
     from raygnn.models.builtin.heterogeneous import HeteroConvolution
     from raygnn.models.dims import ModelDims
     from raygnn.models.linear_layer import LinearLayer
@@ -144,10 +144,6 @@ class BuiltInModel:
         layers = self.linear_layers(conv, block)
         assert layers is not None, "A model defines linear_layers or sampled_layer"
         return run_layers(x, layers)
-
-    def fused_forward(self, module: Any, batch: Batch, dropout: float) -> Tensor | None:
-        """Compute all layers at once for dense features on a GPU, or return None to go layer by layer."""
-        return None
 
     def layerwise(self, conv: Any) -> Convolution | None:
         """Split a PyG layer into message, aggregation and update, or return None if it is not this model's.

@@ -14,7 +14,7 @@ from raygnn.models.ops.products import project
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from raygnn.models.batch import Batch, Features
+    from raygnn.models.batch import Features
     from raygnn.models.ops.block import Block
 
 
@@ -58,16 +58,8 @@ class Sage(BuiltInModel):
     first_sum = "mean"
 
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
-
-        mean = Neighbors(block, conv.lin_l.weight, scale=1 / block.sample_size)
+        mean = Neighbors(block, conv.lin_l.weight, scale=block.inverse_size)
         return [LinearLayer(block.targets, mean, conv.lin_r.weight, conv.lin_l.bias)]
-
-    def fused_forward(self, module: Any, batch: Batch, dropout: float) -> Tensor:
-        from raygnn.models.ops.sage_on_device import sage_on_device
-        from raygnn.sampling.kernels import derive_key
-
-        keys = [derive_key(batch.key, "nodes", depth) for depth in range(len(module.convs))]
-        return sage_on_device(module.convs, batch, dropout, keys)
 
     def layerwise(self, conv: Any) -> Convolution | None:
         from torch_geometric.nn import SAGEConv

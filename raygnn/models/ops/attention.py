@@ -5,16 +5,18 @@ Scores and attention weights have the shape `[edges, heads]`. On a CPU each step
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raygnn.models.batch import EdgeBatch, Features, SparseFeatures
+from raygnn.models.batch import EdgeBatch, Features, IndexedRows, SparseFeatures
 from raygnn.models.cpu import attention as on_cpu
 from raygnn.models.cpu.pointers import is_for_numba
+from raygnn.models.ops import on_device
 from raygnn.models.ops.block import Block
-from raygnn.models.ops.products import project, projects_first, weighted_sum
+from raygnn.models.ops.products import project, projects_first
 
 SLOT_BITS = 28
 """For dropout, an edge's id is its target's input id followed by this many bits for its place among the in-edges."""
@@ -87,20 +89,20 @@ def sum_by_head(block: Block, h: Tensor, share: Tensor) -> Tensor:
     """Return each target's weighted sum of `h`, which is `[nodes, heads, width]`."""
     if is_for_numba(h.flatten(1)):
         return on_cpu.HeadSums.apply(h.flatten(1), share, None, block)
-    heads, rows = h.shape[1], h.flatten(0, 1)
-    sums = [
-        weighted_sum(rows, block.indptr, block.source * heads + head, share[:, head].contiguous())
-        for head in range(heads)
-    ]
-    return torch.stack(sums, dim=1)
+    return on_device.head_sums(h.flatten(1), share, block, h.shape[1])
 
 
 def projected_sum_by_head(block: Block, x: Features, weight: Tensor, share: Tensor) -> Tensor:
     """Return `sum_by_head` of `x Wᵀ`. Where that is cheaper, each head sums `x`, and only the targets are projected."""
     by_head = weight.unflatten(0, (share.shape[1], -1))
     sizes = block.targets, block.edges, by_head.shape[2], by_head.shape[1]
-    if not isinstance(x, SparseFeatures) and is_for_numba(x) and not projects_first(len(x), *sizes):
-        return on_cpu.HeadSums.apply(x, share, by_head, block)
+    if not isinstance(x, SparseFeatures) and not projects_first(len(x), *sizes):
+        if is_for_numba(x):
+            return on_cpu.HeadSums.apply(x, share, by_head, block)
+        # A device keeps the sums for the backward pass, so they must not be larger than `x Wᵀ`.
+        if on_device.is_for_device(x) and block.targets * by_head.shape[2] <= len(x) * by_head.shape[1]:
+            sums = on_device.head_sums(cast(Tensor | IndexedRows, x), share, block, 1)
+            return torch.bmm(sums.transpose(0, 1), by_head.transpose(1, 2)).transpose(0, 1).float()
     return sum_by_head(block, project(x, weight).float().unflatten(1, by_head.shape[:2]), share)
 
 

@@ -65,12 +65,17 @@ class Block:
     @property
     def mean_weight(self) -> Tensor:
         """The edge weights that turn a sum into a mean."""
-        return (1 / self.sample_size).index_select(0, self.target)
+        return self.inverse_size.index_select(0, self.target)
 
     @property
     def sample_size(self) -> Tensor:
         """Each target's number of sampled edges, but at least 1, so that it can be a divisor."""
-        return self.indptr.diff().clamp_(min=1)
+        return self.all_edges.sample_size[: self.targets]
+
+    @property
+    def inverse_size(self) -> Tensor:
+        """For each target, the factor that turns a sum into a mean."""
+        return self.all_edges.inverse_size[: self.targets]
 
     @property
     def sampling_ratio(self) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from raygnn.device_ops.hashing import LANES, dropout_threshold
-from raygnn.device_ops.selection import ops_for, uses_numba
+from raygnn.device_ops.selection import DTYPES, ops_for, uses_numba
 from raygnn.device_ops.with_torch import TorchOps
 from raygnn.graph.compiled import kernel, mix
 from raygnn.models.cpu.threads import chunks
@@ -29,6 +29,10 @@ class Dropout:
     def mask(self, rows: slice, width: int) -> Tensor:
         return dropout_mask(self.ids[rows], width, self.p, self.key)
 
+    def after_relu_(self, x: Tensor) -> None:
+        """Apply a ReLU and then this to a contiguous matrix on a device, in place and unknown to autograd."""
+        ops_for(x.device).call(TorchOps.relu_dropout_, x, self.ids[: x.shape[0]], self.p, self.key)
+
 
 def relu_dropout_(x: Tensor, dropout: Dropout | None) -> Tensor:
     """Apply a ReLU and then any dropout to `x`, in place. No mask is kept for the backward pass."""
@@ -38,8 +42,13 @@ def relu_dropout_(x: Tensor, dropout: Dropout | None) -> Tensor:
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropout: Dropout) -> Tensor:
-        for rows in chunks(len(x)) if uses_numba(x.device) else [slice(0, len(x))]:
-            x[rows].relu_().mul_(dropout.mask(rows, x.shape[1]))
+        if uses_numba(x.device):
+            for rows in chunks(len(x)):
+                x[rows].relu_().mul_(dropout.mask(rows, x.shape[1]))
+        elif x.is_contiguous() and x.dtype in DTYPES:
+            dropout.after_relu_(x)
+        else:
+            x.relu_().mul_(dropout.mask(slice(0, len(x)), x.shape[1]))
         ctx.scale = dropout.scale
         ctx.mark_dirty(x)
         ctx.save_for_backward(x)

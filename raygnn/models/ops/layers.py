@@ -1,7 +1,9 @@
-"""Runs a chain of `LinearLayer`s: on a CPU as one fused function, and elsewhere in plain torch."""
+"""Runs a chain of `LinearLayer`s: as fused functions where the device has kernels for them, or else in torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,31 +11,44 @@ from torch import Tensor
 
 from raygnn.models.batch import Features, SparseFeatures
 from raygnn.models.cpu.layers import run_fused
-from raygnn.models.cpu.pointers import RowPointers, is_for_numba
+from raygnn.models.cpu.pointers import is_for_numba
 from raygnn.models.linear_layer import LinearLayer, Neighbors
 from raygnn.models.ops.dropout import relu_dropout_
+from raygnn.models.ops.on_device import is_for_device, run_on_device
 from raygnn.models.ops.products import project, projects_first, weighted_sum
 
 
 def run_layers(x: Features, layers: Sequence[LinearLayer]) -> Tensor:
     """Apply `layers` in turn. The result may be changed in place, unless the last layer has a ReLU."""
-    first, *rest = layers
-    if not all(_can_fuse(x, each) for each in layers):
-        out = _in_torch(x, first)
-        return run_layers(out, rest) if rest else out
-    assert not isinstance(x, SparseFeatures)
-    *hidden, last = layers
-    out = run_fused(x, [*hidden, replace(last, relu=False, dropout=None)])
-    return relu_dropout_(out, last.dropout) if last.relu else out
+    count, run = _fusable(x, layers)
+    if count:
+        *hidden, last = layers[:count]
+        out = run(x, [*hidden, replace(last, relu=False, dropout=None)])
+        out = relu_dropout_(out, last.dropout) if last.relu else out
+    else:
+        out = _in_torch(x, layers[0])
+    return run_layers(out, rest) if (rest := layers[max(1, count) :]) else out
 
 
-def _can_fuse(x: Features, layer: LinearLayer) -> bool:
+def _fusable(x: Features, layers: Sequence[LinearLayer]) -> tuple[int, Callable[[Any, list[LinearLayer]], Tensor]]:
+    """Return how many of the first layers one fused function can apply, and that function."""
+    if is_for_device(x):
+        return len(list(takewhile(lambda each: _is_fixed(each) and _reads_edges(each), layers))), run_on_device
+    return len(layers) * (is_for_numba(x) and all(map(_is_fixed, layers))), run_fused
+
+
+def _is_fixed(layer: LinearLayer) -> bool:
+    """Tell whether a layer learns no weights of edges, and has its others in float32."""
     has_learned_edges = layer.neighbors is not None and any(each.requires_grad for each in layer.neighbors.factors)
-    return is_for_numba(x) and not has_learned_edges and all(each.dtype == torch.float32 for each in layer.weights)
+    return not has_learned_edges and all(each.dtype == torch.float32 for each in layer.weights)
+
+
+def _reads_edges(layer: LinearLayer) -> bool:
+    return layer.neighbors is not None and layer.neighbors.block.neighbor_sum is None
 
 
 def _in_torch(x: Features, layer: LinearLayer) -> Tensor:
-    x = x.to_dense() if isinstance(x, RowPointers) else x
+    x = x if isinstance(x, Tensor | SparseFeatures) else x.to_dense()
     if layer.neighbors is None:
         assert layer.root is not None
         out = project(x, layer.root, layer.bias, layer.rows)

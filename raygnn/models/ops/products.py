@@ -23,7 +23,7 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
     """Apply a linear layer to the first `rows` of `x`, or to all. Sparse features are not made dense."""
     import torch
 
-    from raygnn.models.batch import SparseFeatures
+    from raygnn.models.batch import IndexedRows, SparseFeatures
     from raygnn.models.cpu.layers import run_fused
     from raygnn.models.cpu.pointers import is_for_numba
     from raygnn.models.cpu.threads import chunk_rows
@@ -32,7 +32,7 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
     if not isinstance(x, SparseFeatures):
         count = len(x) if rows is None else rows
         is_large = count >= _LEAST_CHUNKS * chunk_rows() and is_for_numba(x) and weight.dtype == torch.float32
-        if is_large:
+        if is_large and not isinstance(x, IndexedRows):
             return run_fused(x, [LinearLayer(count, root=weight, bias=bias)])
         x = x if rows is None else x[:rows]
         return torch.nn.functional.linear(x if isinstance(x, torch.Tensor) else x.to_dense(), weight, bias)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raygnn.models.batch import Batch, Features, SparseFeatures
+from raygnn.models.batch import Batch, Features, IndexedRows, SparseFeatures
 from raygnn.models.ops.block import Block
 from raygnn.models.ops.products import project
 
@@ -57,7 +57,10 @@ def _rows(x: Sequence[Any], wanted: Mapping[int, tuple[int, Tensor]]) -> dict[in
     found: dict[int, Tensor] = {}
     for node_type, index in _by_node_type(wanted).items():
         h, joined = x[node_type], torch.cat(list(index.values()))
-        rows = h.index_select(0, joined.long()) if isinstance(h, Tensor) else h.select(joined.numpy()).to_dense()
+        if isinstance(h, Tensor):
+            rows = h.index_select(0, joined.long())
+        else:
+            rows = (h[joined] if isinstance(h, IndexedRows) else h.select(joined.numpy())).to_dense()
         found |= zip(index, rows.split([len(each) for each in index.values()]), strict=True)
     return found
 

@@ -5,18 +5,24 @@ from collections.abc import Sequence
 
 import torch
 
+from raygnn.device_ops.selection import ops_for
 from raygnn.graph.format.manifest import NodeType
 from raygnn.sampling.features.reader import FeatureReader
+from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import RunError
 from raygnn.spec.units import format_size
+from raygnn.training.data.device.captured import BYTES_PER_SLOT, CapturedSampler, count_slots
 from raygnn.training.data.device.edges import DeviceEdges
 from raygnn.training.data.device.features import DeviceFeatures, HotRows, WholeRows, WholeSparse, hottest
 from raygnn.training.data.device.subgraphs import DeviceSampler
 from raygnn.training.data.device_rows import DeviceRows
+from raygnn.training.data.staging import Staging
 from raygnn.training.waits import Check
 
 _log = logging.getLogger(__name__)
+_MOST_SLOTS = 2**22  # With more, the padding would cost the GPU what the launches cost the host.
+_CAPTURED_SHARE = 0.02  # of the device's memory, for each CUDA graph. The plan leaves much more than that spare.
 
 
 class DeviceGraph:
@@ -26,10 +32,12 @@ class DeviceGraph:
         """With `needs_edges` the user has asked for sampling on the device, so the host's samplers are no way out."""
         self._device, self._needs_edges = device, needs_edges
         self.sampler: DeviceSampler | None = None
+        self.captured: dict[bool, CapturedSampler] = {}
+        """By `Step.learns`: a faster way to what `sampler` gives, where there is one."""
         self.features: dict[int, DeviceFeatures | DeviceRows] = {}
         self.matched: set[bool] = set()
         """The values of `Step.learns` for which a subgraph from `sampler` has equalled the host's."""
-        self._may_hold_edges = self._may_hold_features = True
+        self._may_hold_edges = self._may_hold_features = self._may_capture = True
 
     def load(self, view: GraphView, check: Check, *, edges: bool, feature_bytes: int, degrees: bool) -> None:
         """Load what the plan allows, unless it is there already or has been given up. Less is held if it must be."""
@@ -48,12 +56,44 @@ class DeviceGraph:
             )
         self._synchronize()
 
+    def capture(self, schedule: Schedule, staging: Staging, budget: int) -> None:
+        """Capture the sampling of training and of validation, if their padded arrays take little of `budget`.
+
+        Nothing else may run on the device meanwhile.
+        """
+        if self.sampler is None or self.captured or not self._may_capture:
+            return
+        manifest, ops = self.sampler.manifest, ops_for(self._device).unchecked
+        # Links hide edges, and LABOR scans whole rows. So does torch wait for the device, if it must be deterministic.
+        if manifest.targets.edges or schedule.sampler.shares_sources or torch.are_deterministic_algorithms_enabled():
+            return
+        count = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards)
+        seeds, most = {manifest.targets.node_type: count}, min(_MOST_SLOTS, _CAPTURED_SHARE * budget / BYTES_PER_SLOT)
+        training, validation = (schedule.fan_outs(Step("train", 0, epoch)) for epoch in (0, None))
+        try:
+            with staging.loading():
+                for learns, fan_outs in ((True, training), (False, validation)):
+                    if self.captured and fan_outs == training:
+                        self.captured[learns] = self.captured[True]
+                    elif 0 < (count_slots(manifest, seeds, fan_outs) or 0) <= most:
+                        self.captured[learns] = CapturedSampler(self.sampler, ops, schedule.sampler, seeds, fan_outs)
+        except Exception as error:  # Triton fails in many ways without a C compiler, and this is its first use.
+            self.give_up_capturing(f"capturing it raised {type(error).__name__}: {error}")
+            with staging.loading():
+                self.sampler.clear()
+
+    def give_up_capturing(self, reason: str) -> None:
+        """Launch the kernels of sampling one by one from now on."""
+        self._synchronize()
+        self.captured, self._may_capture = {}, False
+        _log.warning("A trainer samples without a CUDA graph, which is slower, since %s", reason)
+
     def give_up_edges(self, reason: str) -> None:
         """Sample on the host from now on."""
         if self._needs_edges:
             raise RunError(f"resources.graph_on is device, but {reason}. Set it to auto or host")
         self._synchronize()
-        self.sampler, self._may_hold_edges = None, False
+        self.sampler, self.captured, self._may_hold_edges = None, {}, False
         _log.warning("A trainer takes its samples from the host, which is slower, since %s", reason)
 
     def give_back(self) -> str | None:
@@ -71,7 +111,7 @@ class DeviceGraph:
     def release(self) -> None:
         """Free everything, until the next `load`."""
         self._synchronize()
-        self.sampler = None
+        self.sampler, self.captured = None, {}
         self.features.clear()
 
     def _synchronize(self) -> None:

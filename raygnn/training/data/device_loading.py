@@ -78,7 +78,7 @@ class DeviceLoader:
         return self._loader.load(self._start_on_host(shard, index)(), index, staging)
 
     def _checked_sample(self, step: Step, index: int, chosen: ShardSeeds, staging: Staging) -> _Sample | None:
-        """Sample with Triton, or else with torch. Return None if neither matches the host."""
+        """Sample with a CUDA graph, with Triton, or else with torch. Return None if none matches the host."""
         graph, ops = self._graph, ops_for(staging.device)
         if graph.sampler is None:
             return None
@@ -96,7 +96,9 @@ class DeviceLoader:
             if problem is None:
                 graph.matched.add(step.learns)
                 return sample
-            if not ops.give_up_triton(problem):
+            if graph.captured:
+                graph.give_up_capturing(problem)
+            elif not ops.give_up_triton(problem):
                 graph.give_up_edges(problem)
                 return None
             graph.sampler.clear()
@@ -112,16 +114,20 @@ class DeviceLoader:
             places[at] = np.argsort(order)[inverse]
         labels = seed_arrays(chosen.seeds, chosen.ends.places(places))
         arrays: dict[tuple[str, int], np.ndarray] = {(name, -1): each for name, each in labels.items()}
-        arrays |= {("seeds", at): each for at, each in distinct.items()}
-        sent = staging.send_all(arrays | {("hidden", at): each for at, each in chosen.hidden.items()})
-        nodes_found, edges = self._graph.sampler.subgraph(
-            ops_for(staging.device).unchecked,
-            self._setup.schedule.sampler,
-            {at: sent["seeds", at] for at in distinct},
-            self._setup.schedule.fan_outs(step),
-            chosen.key,
-            {at: sent["hidden", at] for at in chosen.hidden},
-        )
+        if (captured := self._graph.captured.get(step.learns)) is not None:
+            sent = staging.send_all(arrays | {("inputs", -1): captured.inputs(distinct, chosen.key)})
+            nodes_found, edges = captured.subgraph(sent["inputs", -1])
+        else:
+            arrays |= {("seeds", at): each for at, each in distinct.items()}
+            sent = staging.send_all(arrays | {("hidden", at): each for at, each in chosen.hidden.items()})
+            nodes_found, edges = self._graph.sampler.subgraph(
+                ops_for(staging.device).unchecked,
+                self._setup.schedule.sampler,
+                {at: sent["seeds", at] for at in distinct},
+                self._setup.schedule.fan_outs(step),
+                chosen.key,
+                {at: sent["hidden", at] for at in chosen.hidden},
+            )
         return _Sample(nodes_found, edges, SeedBatch(**{name: sent[name, -1] for name in labels}))
 
     def _loaded(self, sample: _Sample, step: Step, index: int, chosen: ShardSeeds, staging: Staging) -> LoadedBatch:

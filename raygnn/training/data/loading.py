@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.device_ops.selection import uses_numba
 from raygnn.graph.compiled import offsets
-from raygnn.models.batch import Batch, EdgeBatch, Features, NodeBatch, SeedBatch, SparseFeatures
+from raygnn.models.batch import Batch, EdgeBatch, Features, IndexedRows, NodeBatch, SeedBatch, SparseFeatures
 from raygnn.models.cpu import pointers
 from raygnn.sampling.features.cache import CacheSlots
 from raygnn.sampling.features.reader import FeatureReader
@@ -155,8 +156,8 @@ class Loader:
         assert isinstance(held, DeviceFeatures)
         if not isinstance(held, HotRows):
             metering.count(device_cache_hits=len(nodes.n_id))
-        if self._indexed and isinstance(held, WholeRows):
-            return NodeBatch(held.rows, nodes.hop_ends, nodes.input_id, staging.hand_over(nodes.n_id))
+        if self._indexed and isinstance(held, WholeRows) and not uses_numba(staging.device):
+            return NodeBatch(IndexedRows(held.rows, staging.hand_over(nodes.n_id)), nodes.hop_ends, nodes.input_id)
 
         def missing_rows(n_id: np.ndarray) -> Tensor:
             self.count_uses(node_type, n_id)
@@ -234,7 +235,7 @@ class Loader:
 
 def with_neighbor_sum(nodes: NodeBatch, sums: NodeBatch, staging: Staging) -> NodeBatch:
     """Return `nodes` with their rows of the stored sum, which `sums` has as features. Call it in `staging.loading`."""
-    rows = sums.features
+    rows = sums.dense if isinstance(sums.x, IndexedRows) else sums.x
     assert not isinstance(rows, SparseFeatures)
     return replace(nodes, neighbor_sum=staging.hand_over(rows) if isinstance(rows, Tensor) else rows)
 

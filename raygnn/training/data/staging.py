@@ -54,12 +54,12 @@ class Staging:
     def join(self) -> None:
         """Make the compute stream wait for the last `loading` block's work. The host does not wait."""
         if self._queued is not None:
-            torch.cuda.default_stream(self.device).wait_event(self._queued)
+            _compute_stream(self.device).wait_event(self._queued)
 
     def hand_over(self, tensor: Tensor) -> Tensor:
         """Mark a tensor made in `loading` as used by the compute stream, so that its memory is not reused too early."""
         if self._cuda:
-            tensor.record_stream(torch.cuda.default_stream(self.device))
+            tensor.record_stream(_compute_stream(self.device))
         return tensor
 
     def send(self, values: np.ndarray | Tensor) -> Tensor:
@@ -100,6 +100,11 @@ def to_host(tensor: Tensor) -> np.ndarray:
 def as_stored(matrix: Tensor) -> np.ndarray:
     """View a host matrix as `FeatureReader.dense` fills it, with 16-bit values as `uint16` bits."""
     return matrix.numpy() if matrix.dtype == torch.float32 else matrix.view(torch.int16).numpy().view(np.uint16)
+
+
+@cache
+def _compute_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.default_stream(device)
 
 
 @cache

@@ -104,6 +104,8 @@ class Replica:
         self._group, self._denominator = group, denominator
         self._carried: dict[Tensor, Tensor] = {}
         self._sums: list[tuple[list[Tensor], Tensor, Callable[[], None]]] = []
+        self._copied: tuple[Tensor, torch.cuda.Event] | None = None
+        """A lone trainer's losses on their way from the GPU. With no sum to make, it need not wait for more."""
         self._losses.zero_()
 
     def add(self, batch: Batch | None, *, last: bool) -> None:
@@ -115,8 +117,11 @@ class Replica:
                 loss = self._ddp(batch)
                 if batch is not None:
                     self._losses[batch.shard] = loss.detach()
+                if last and self._losses.is_cuda and self._group is not None and self._group.size == 1:
+                    self._copied = self._losses.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
             with Phase("backward"):
-                with users_code():
+                # Autograd's own thread for a GPU would have to be woken, and then to win the GIL for each function.
+                with users_code(), torch.autograd.set_multithreading_enabled(False):
                     (loss / self._denominator).backward()
                 if not last:
                     self._carry()
@@ -140,6 +145,9 @@ class Replica:
             summed = [part.view_as(parameter) for parameter, part in zip(parameters, parts, strict=True)]
             torch._foreach_copy_([cast(Tensor, parameter.grad) for parameter in parameters], summed)
         self._carried, self._sums = {}, []
+        if self._copied is not None:
+            losses, arrived = self._copied
+            arrived.synchronize()
         return losses.tolist()
 
     def _start_sum(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -25,7 +25,7 @@ from raygnn.tasks.heads import TaskHead
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.device_graph import DeviceGraph
 from raygnn.training.data.device_loading import DeviceLoader, StartSampling
-from raygnn.training.data.devices import return_freed_memory
+from raygnn.training.data.devices import memory_budget, return_freed_memory
 from raygnn.training.data.feeder import Feeder
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
@@ -124,6 +124,9 @@ class SampledSteps:
             feature_bytes=tuning.device_cache,
             degrees=self._loader.degrees and not self._loader.weighted,
         )
+        if self._device.type == "cuda":
+            budget = memory_budget(self._device, self._setup.device_memory)
+            self._graph.capture(self._setup.schedule, self._stagings[0], budget or 0)
         loader = DeviceLoader(self._loader, self._graph, self._setup, context.seeds, self._start_sampling)
 
         def steps() -> Iterator[Step]:

@@ -14,7 +14,7 @@ from raygnn.device_ops import selection
 from raygnn.device_ops.selection import DeviceOps
 from raygnn.device_ops.with_torch import TorchOps
 from raygnn.models.building import build_network
-from raygnn.models.ops import sage_on_device
+from raygnn.models.ops import on_device
 from raygnn.sampling.schedule.steps import Step
 from raygnn.tasks.heads import build_head
 from raygnn.training.data.embeddings import LearnedInputs
@@ -112,12 +112,13 @@ def test_nor_does_the_fused_backward_pass(tmp_path, monkeypatch):
     gradients = []
 
     def forward_and_backward(*arguments):
-        context = SimpleNamespace(needs_input_grad=[True])
-        out = sage_on_device.Stack.forward(context, *arguments)
-        gradients.extend(zip(sage_on_device.Stack.backward(context, out)[6:], arguments[6:], strict=True))
+        context = SimpleNamespace(needs_input_grad=[False, True])
+        context.save_for_backward = lambda *saved: setattr(context, "saved_tensors", saved)
+        out = on_device.Chain.forward(context, *arguments)
+        gradients.extend(zip(on_device.Chain.backward(context, out)[4:], arguments[4:], strict=True))
         return out
 
-    monkeypatch.setattr(sage_on_device.Stack, "apply", forward_and_backward)
+    monkeypatch.setattr(on_device.Chain, "apply", forward_and_backward)
     run_on_fake_cuda(tmp_path, monkeypatch, "reference")
     assert len(gradients) == 9 and all((one.device, one.shape) == (CUDA, other.shape) for one, other in gradients)
 

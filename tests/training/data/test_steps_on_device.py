@@ -55,7 +55,7 @@ def test_a_step_of_the_reference_model_makes_at_most_150_launches_and_4_waits(tm
 
     store = make_store(tmp_path, synthetic={"nodes": 400, "features": 100, "degree": 25, "classes": 47})
     launches, waits = steady_step(store, batch_size=4)
-    assert launches["triton draw"] == 3 and launches["triton mean_and_own_gradient"] == 2
+    assert launches["triton draw"] == 3 and launches["triton layer_inputs_gradient"] == 2
     assert launches.total() <= 150 and waits.total() <= 4, (launches, waits)
 
 

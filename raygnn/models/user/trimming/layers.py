@@ -118,7 +118,7 @@ def fused(layer: Any, inputs: LayerInputs) -> Tensor | Deferred:
 
 def _sum_and_root(conv: Any, inputs: LayerInputs, linear: Any, root: Any) -> Deferred:
     block, root_weight = inputs.block, None if root is None else root.weight
-    total = Neighbors(block, linear.weight, inputs.edge_weight, None if sums(conv) else 1 / block.sample_size)
+    total = Neighbors(block, linear.weight, inputs.edge_weight, None if sums(conv) else block.inverse_size)
     if inputs.target is None or root is None:
         return chained(inputs.source, LinearLayer(block.targets, total, root_weight, linear.bias))
     neighbors = chained(inputs.source, LinearLayer(block.targets, total, bias=linear.bias)).run()

@@ -30,7 +30,7 @@ class Subgraph:
     def input(self, part: Part, type_index: int) -> Any:
         """Return an input of `forward`, for one type. Features stay in the form in which they were loaded."""
         if part == "x" and self._node_order is None and type_index not in self._call.integer_x:
-            return self.batch.nodes[type_index].features
+            return self.batch.nodes[type_index].x
         if self._call.by_type:
             names = self._dims.node_types if part in NODE_PARTS else self._dims.edge_types
             return self._values(part)[names[type_index]]

@@ -28,6 +28,10 @@ class Adjacency:
     plain_degree: Tensor | None
     """In-degrees without self loops, if the model needs them."""
 
+    def columns(self, position: Tensor) -> list[Tensor | None]:
+        """Return the `attr` and the `weight` of some edges."""
+        return [None if each is None else each.index_select(0, position) for each in (self.attr, self.weight)]
+
 
 @dataclass(frozen=True)
 class DeviceEdges:

@@ -45,10 +45,11 @@ class DeviceSampler:
     """Samples uniformly or by LABOR, hop by hop, from a `DeviceEdges`. All calls must be on one stream."""
 
     def __init__(self, manifest: Manifest, edges: DeviceEdges) -> None:
-        self._manifest, self.edges = manifest, edges
-        self._tables = [torch.full_like(each, UNSEEN, dtype=torch.int32) for each in edges.input_ids]
-        self._dtypes = [getattr(torch, id_dtype(each.count).name) for each in manifest.node_types]
-        self._zero = self._tables[0].new_zeros(1)
+        self.manifest, self.edges = manifest, edges
+        self.tables = [each.new_full((len(each) + 1,), UNSEEN, dtype=torch.int32) for each in edges.input_ids]
+        """Each type's relabelling table. A spare last entry takes what is written for the node -1."""
+        self.dtypes = [getattr(torch, id_dtype(each.count).name) for each in manifest.node_types]
+        self._zero = self.tables[0].new_zeros(1)
 
     def subgraph(
         self,
@@ -61,15 +62,15 @@ class DeviceSampler:
     ) -> tuple[list[DeviceNodes], list[EdgeBatch]]:
         """Sample around `seeds`, which are distinct. The other arguments are those of `SubgraphSampler.subgraph`."""
         drawings = [self._drawing(ops, sampler, at, key, hidden) for at in range(len(self.edges.adjacencies))]
-        nodes = [[seeds[at] if at in seeds else self._empty(at, 0)] for at in range(len(self._tables))]
+        nodes = [[seeds[at] if at in seeds else self._empty(at, 0)] for at in range(len(self.tables))]
         edges = [_FoundEdges() for _ in drawings]
         try:
             for at, each in seeds.items():
-                self._tables[at].index_put_((each,), torch.arange(len(each), dtype=torch.int32, device=each.device))
+                self.tables[at].index_put_((each,), torch.arange(len(each), dtype=torch.int32, device=each.device))
             for fan_out in fan_outs:
                 self._hop(ops, drawings, fan_out, nodes, edges)
             joined = [self._joined_nodes(at, hops) for at, hops in enumerate(nodes)]
-            for table, found in zip(self._tables, joined, strict=True):
+            for table, found in zip(self.tables, joined, strict=True):
                 table.index_fill_(0, found.n_id.long(), UNSEEN)
         except BaseException:
             self.clear()
@@ -78,18 +79,18 @@ class DeviceSampler:
 
     def clear(self) -> None:
         """Forget any nodes that a failed call has left in the relabelling tables."""
-        for table in self._tables:
+        for table in self.tables:
             table.fill_(UNSEEN)
 
     def _drawing(
         self, ops: TorchOps, sampler: NeighborSampler, edge_type: int, key: int, hidden: Mapping[int, Tensor]
     ) -> Drawing:
-        kind, pairs = self._manifest.edge_types[edge_type], hidden.get(edge_type)
+        kind, pairs = self.manifest.edge_types[edge_type], hidden.get(edge_type)
         common = (
             ops,
             self.edges.adjacencies[edge_type],
             self.edges.input_ids[kind.target_type],
-            self._manifest.node_types[kind.source_type].count,
+            self.manifest.node_types[kind.source_type].count,
             edge_key(key, edge_type, kind.source_type, sampler),
             pairs is not None or kind.columns.row_bytes > 0,
             pairs if pairs is not None and len(pairs) else None,
@@ -108,7 +109,7 @@ class DeviceSampler:
     ) -> None:
         """Append one hop to `nodes` and `edges`. The edge types that share a source type are relabelled together."""
         by_source = defaultdict[int, list[int]](list)
-        for at, kind in enumerate(self._manifest.edge_types):
+        for at, kind in enumerate(self.manifest.edge_types):
             count = fan_out[at] if isinstance(fan_out, list) else fan_out
             edges[at].drawn.append(drawn := drawings[at].draw(nodes[kind.target_type][-1], count))
             if len(drawn.position):
@@ -117,7 +118,7 @@ class DeviceSampler:
                 edges[at].source.append(self._zero[:0])
         known, ranked, last_ranks = [sum(map(len, hops)) for hops in nodes], {}, []
         for node_type, edge_types in by_source.items():
-            table, positions = self._tables[node_type], [edges[at].drawn[-1].position for at in edge_types]
+            table, positions = self.tables[node_type], [edges[at].drawn[-1].position for at in edge_types]
             bounds = [0, *accumulate(map(len, positions))]
             source = self._empty(node_type, bounds[-1])
             for at, position, first in zip(edge_types, positions, bounds, strict=False):
@@ -131,7 +132,7 @@ class DeviceSampler:
         for node_type, edge_types in by_source.items():
             added, ends = zip(*(divmod(next(counts), 1 << RANK_BITS) for _ in edge_types), strict=True)
             local, nodes[node_type][-1] = ops.relabel(
-                *ranked[node_type], self._tables[node_type], known[node_type], ends[-1], added[-1]
+                *ranked[node_type], self.tables[node_type], known[node_type], ends[-1], added[-1]
             )
             for at, start, end in zip(edge_types, (0, *ends), ends, strict=False):
                 edges[at].source.append(local[start:end])
@@ -141,21 +142,19 @@ class DeviceSampler:
         return DeviceNodes(n_id, hop_ends, self.edges.input_ids[node_type].index_select(0, n_id[: hop_ends[-2]]))
 
     def _joined_edges(self, edge_type: int, found: _FoundEdges) -> EdgeBatch:
-        kind, adjacency = self._manifest.edge_types[edge_type], self.edges.adjacencies[edge_type]
+        kind, adjacency = self.manifest.edge_types[edge_type], self.edges.adjacencies[edge_type]
         indptr = torch.cat([self._zero, *(each.sizes for each in found.drawn)]).cumsum(0, dtype=torch.int32)
         source, degree = torch.cat(found.source), torch.cat([each.degree for each in found.drawn])
         columns: list[Tensor | None] = []
         if adjacency.attr is not None or adjacency.weight is not None:
             position = torch.cat([each.position for each in found.drawn])
-            position = position.index_select(0, torch.nonzero_static(position >= 0, size=len(source)).view(-1))
-            columns = [
-                None if each is None else each.index_select(0, position) for each in (adjacency.attr, adjacency.weight)
-            ]
+            filled = torch.nonzero_static(position >= 0, size=len(source)).view(-1)
+            columns = adjacency.columns(position.index_select(0, filled))
         hop_ends = list(accumulate(map(len, found.source)))
         return EdgeBatch(indptr, source, hop_ends, degree, kind.source_type, kind.target_type, *columns)
 
     def _empty(self, node_type: int, count: int) -> Tensor:
-        return self._zero.new_empty(count, dtype=self._dtypes[node_type])
+        return self._zero.new_empty(count, dtype=self.dtypes[node_type])
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
