@@ -65,9 +65,8 @@ def factors(indptr, source, given):
     edge, scale, own = (torch.randn(size, device=DEVICE) if name in given else None for name, size in sizes.items())
     matrix = dense_matrix(indptr, source, torch.ones(len(source), device=DEVICE) if edge is None else edge)
     matrix = matrix if scale is None else matrix * scale[:, None]
-    return (edge, scale, own), matrix if own is None else matrix + torch.eye(*matrix.shape, device=DEVICE) * own[
-        :, None
-    ]
+    diagonal = 0 if own is None else torch.eye(*matrix.shape, device=DEVICE) * own[:, None]
+    return (edge, scale, own), matrix + diagonal
 
 
 def dense_matrix(indptr, source, weight):

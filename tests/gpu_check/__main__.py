@@ -55,7 +55,7 @@ def timed_parts(device, store):
     return [
         Part("device", epochs("train", on_device), 295),
         Part("host", epochs("train", on_host), 345),
-        Part("profile", epochs("profile", on_device), 375),
+        Part("profile", python("tests.gpu_check.epochs", "profile", store, device), 390),
         Part("plain_pyg", python("tests.gpu_check.plain_pyg", store, device), 410),
         Part("device_bf16", epochs("train", on_device, "training.precision=bf16"), 435),
         Part("host_no_cache", epochs("train", on_host, "resources.feature_cache=0"), TOTAL_S),

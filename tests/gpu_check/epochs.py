@@ -1,11 +1,13 @@
 """The reference model on a generated graph that is shaped like ogbn-products.
 
 Usage: python -m tests.gpu_check.epochs build STORE NODES
-       python -m tests.gpu_check.epochs train|profile STORE [KEY=VALUE ...]
+       python -m tests.gpu_check.epochs train STORE [KEY=VALUE ...]
+       python -m tests.gpu_check.epochs profile STORE DEVICE
 """
 
 import sys
 import tempfile
+from collections import defaultdict
 from itertools import pairwise
 from statistics import median
 
@@ -20,6 +22,17 @@ from tests.gpu_check.runner import report
 EPOCHS, TOP_KERNELS = 4, 30
 DEGREE, TRAINING_SHARE = 56.5, 197_000 / 2_449_029  # That degree leaves 50.6 once repeated edges are merged.
 MODEL = {"name": "sage", "hidden": 256, "layers": 3, "dropout": 0.5}
+_OF_PYG = {"hidden_channels": 256, "num_layers": 3, "dropout": 0.5}
+PROFILED = {
+    "sage": MODEL,
+    "gcn": MODEL | {"name": "gcn"},
+    "gat": MODEL | {"name": "gat", "heads": 4},
+    "imported": {"import": "torch_geometric.nn:GraphSAGE", "args": _OF_PYG},
+    "residual": {
+        "import": "tests.benchmarks.residual_net:ResidualNet",
+        "args": {"width": 256, "layers": 3, "dropout": 0.5},
+    },
+}
 TRAINING = {"epochs": EPOCHS, "batch_size": 1024, "num_neighbors": [15, 10, 5], "lr": 0.003}
 
 
@@ -34,7 +47,7 @@ def build(store, nodes):
     report(nodes=manifest.nodes, edges=manifest.edges, seeds=manifest.targets.size("train"))
 
 
-def run(store, overrides, listen):
+def run(store, overrides, listen, model=MODEL):
     """Train with one trainer. Return the run."""
 
     def show(event):
@@ -48,7 +61,7 @@ def run(store, overrides, listen):
         job = {
             "graph": {"store": store},
             "task": {"predict": ["test"], "inference": "sampled"},
-            "model": MODEL,
+            "model": model,
             "training": TRAINING,
             "resources": {"trainers": 1},
             "output": f"{folder}/run",
@@ -76,33 +89,49 @@ def train(store, *overrides):
     report(plan=result["plan"], precision=result["precision"], test=result["metrics"]["test"])
 
 
-def profile(store, *overrides):
-    """Profile the second epoch. The local executor keeps the trainer in this process, where the profiler sees it."""
+def profile(store, device):
+    for name, model in PROFILED.items():
+        report(**{name: profile_of(store, device, model)})
+
+
+def profile_of(store, device, model):
+    """Time the second epoch, and profile the third.
+
+    The local executor keeps the trainer in this process, where the profiler sees it.
+    """
     import torch
     from torch.autograd import DeviceType
 
-    profiler, steps = torch.profiler.profile(activities=torch.profiler.supported_activities()), []
+    activities, steps, ends = torch.profiler.ProfilerActivity, [], []
+    profiler = torch.profiler.profile(activities=[activities.CUDA if device == "cuda" else activities.CPU])
 
     def listen(event):
-        if event["event"] == "step" and event["epoch"] == 2:
+        if event["event"] == "step" and event["epoch"] == 3:
             steps.append(event)
         elif event["event"] == "epoch":
-            (profiler.start if event["epoch"] == 1 else profiler.stop)()
+            ends.append(event["time"])
+            if event["epoch"] > 1:
+                (profiler.start if event["epoch"] == 2 else profiler.stop)()
 
-    run(store, [*overrides, "resources.executor=local", "training.epochs=2"], listen)
-    on_gpu = "resources.device=cuda" in overrides
-    kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
-    # An annotation, such as the optimiser's, spans kernels that are also listed by themselves.
-    rows = [row for row in profiler.key_averages() if row.device_type == kind and not row.is_user_annotation]
-    times = {row.key: (row.self_device_time_total if on_gpu else row.self_cpu_time_total, row.count) for row in rows}
+    resources = f"resources.device={device}", "resources.graph_on=device", "resources.executor=local"
+    run(store, [*resources, "training.epochs=3"], listen, model)
+    kind, times = DeviceType.CUDA if device == "cuda" else DeviceType.CPU, defaultdict(list)
+    for event in profiler.profiler.kineto_results.events():  # `key_averages` would take longer than the epochs.
+        if event.device_type() == kind and not event.is_user_annotation():
+            times[event.name()[:200]].append(event.duration_ns() / 1e6 / len(steps))
     if not times:
         raise SystemExit("The profiler recorded no kernel")
-    top = [
-        {"name": name[:200], "ms_per_step": round(us / 1000 / len(steps), 4), "per_step": round(count / len(steps), 2)}
-        for name, (us, count) in sorted(times.items(), key=lambda item: -item[1][0])[:TOP_KERNELS]
+    kernels = [
+        {"name": name, "ms_per_step": round(sum(each), 4), "per_step": round(len(each) / len(steps), 2)}
+        for name, each in sorted(times.items(), key=lambda item: -sum(item[1]))
     ]
-    total_us, launches = map(sum, zip(*times.values(), strict=True))
-    report(steps=len(steps), busy_ms_per_step=total_us / 1000 / len(steps), per_step=launches / len(steps), top=top)
+    return {
+        "epoch_s": round(ends[1] - ends[0], 4),
+        "steps": len(steps),
+        "busy_ms_per_step": round(sum(map(sum, times.values())), 3),
+        "per_step": round(sum(map(len, times.values())) / len(steps)),
+        "top": kernels[:TOP_KERNELS],
+    }
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch_geometric.nn
 
-from raygnn.models.batch import Batch, EdgeBatch, NodeBatch
+from raygnn.models.batch import Batch, EdgeBatch, IndexedRows, NodeBatch
 from raygnn.models.builtin.base import model_named
 from raygnn.models.cpu import pointers, threads
 from raygnn.models.cpu.pointers import RowPointers, RowSums, Total
@@ -16,6 +16,7 @@ from raygnn.models.networks import HomogeneousNetwork
 from raygnn.models.ops import attention
 from raygnn.models.ops.block import Block
 from raygnn.models.ops.layers import run_layers
+from tests.support.on_device import compute_as_on_a_gpu
 
 MODELS = ["sage", "gcn", "gin", "gat", "gatv2"]
 
@@ -101,6 +102,22 @@ def test_outputs_and_gradients_are_autograds(monkeypatch, name, seed):
     outputs = slice(3 * batch.nodes[0].hop_ends[0])
     assert 1e-4 < error_of(rounded[outputs], expected[outputs]) < 0.03
     assert error_of(rounded, expected) < 0.5  # Rounding may flip a ReLU, and there are few.
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("seed", [1, 6, 11])
+def test_the_gpus_fused_layers_give_the_same(monkeypatch, name, seed):
+    random, hops, width = np.random.default_rng(seed), 1 + seed % 4, [3, 6, 70][seed // 4]
+    torch.manual_seed(seed)
+    batch, network = random_batch(random, hops, width), network_of(name, width, hops, dropout=0.3 * (seed % 2))
+    x, order = batch.nodes[0].x, torch.randperm(batch.nodes[0].hop_ends[-1])
+    learned, indexed = x.clone().requires_grad_(), IndexedRows(x[order].bfloat16(), order.argsort().int())
+    expected = outputs_and_gradients(network, with_nodes(batch, x=learned), learned)
+
+    compute_as_on_a_gpu(monkeypatch, None)
+    assert error_of(outputs_and_gradients(network, with_nodes(batch, x=learned), learned), expected) < 2e-6
+    found = outputs_and_gradients(network, with_nodes(batch, x=indexed))
+    assert error_of(found, outputs_and_gradients(network, batch)) < 2e-6
 
 
 @pytest.mark.parametrize("name", ["sage", "gcn", "gin"])
