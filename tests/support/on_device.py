@@ -80,7 +80,7 @@ class BothLoaders:
         loader.on_device, self.staging = self.graph.features, Staging(device)
         self.staging.crosses_bus = True
         if captured:
-            self.graph.capture(setup.schedule, self.staging, 2**40)
+            self.graph.capture(setup.schedule, 2**40)
         seeds = Seeds(store.manifest, store.seed_arrays(), setup.schedule, store.view().known_links)
         self.device = DeviceLoader(loader, self.graph, setup, seeds, lambda *shard: partial(self.sampler.shard, *shard))
 

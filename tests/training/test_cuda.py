@@ -41,6 +41,15 @@ def test_steps_equal_those_on_the_cpu(ranks, tmp_path, model, sparse):
         np.testing.assert_allclose(on_gpu.losses, on_cpu.losses, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("model", ["sage", "gcn", "gin", "gat"])
+def test_a_second_run_ends_with_the_same_bits(ranks, tmp_path, model):
+    """The graph is large enough that atomic adds would come in another order."""
+    store = make_store(tmp_path, synthetic={"nodes": 5000, "features": 32, "degree": 20})
+    keys = {"model": {"name": model, "dropout": 0.3}, "training": {"epochs": 3, "num_neighbors": [10, 10]}}
+    one, other = (ranks.train(store, devices=["cuda:0"], held=[held], **keys) for held in ("all", "features"))
+    torch.testing.assert_close(one.weights, other.weights, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_batches_from_triton_equal_the_hosts(tmp_path, seed):
     compare_on_a_random_graph(tmp_path, seed, FAN_OUTS, device := torch.device("cuda", 0))

@@ -1,6 +1,6 @@
 """Attention over a block's edges: scores, their softmax, and the weighted sums. All of it but the products is float32.
 
-Scores and attention weights have the shape `[edges, heads]`. On a CPU each step is a kernel of `cpu.attention`.
+Scores and attention weights have the shape `[edges, heads]`. The steps are in `cpu.attention` and `device_attention`.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,9 @@ from torch import Tensor
 from raygnn.models.batch import EdgeBatch, Features, IndexedRows, SparseFeatures
 from raygnn.models.cpu import attention as on_cpu
 from raygnn.models.cpu.pointers import is_for_numba
-from raygnn.models.ops import on_device
+from raygnn.models.ops import device_attention as on_device
 from raygnn.models.ops.block import Block
+from raygnn.models.ops.device_layers import is_for_device
 from raygnn.models.ops.products import project, projects_first
 
 SLOT_BITS = 28
@@ -45,7 +46,7 @@ def additive_scores(block: Block, as_source: Tensor, as_target: Tensor) -> Tenso
     """Return the sum of the scores of each edge's two ends."""
     if is_for_numba(as_source):
         return on_cpu.AdditiveScores.apply(as_source, as_target, block)
-    return as_source.index_select(0, block.source) + as_target.index_select(0, block.target)
+    return on_device.AdditiveScores.apply(as_source, as_target, block)
 
 
 def pair_scores(block: Block, h: Tensor, as_target: Tensor, att: Tensor, slope: float) -> Tensor:
@@ -67,10 +68,7 @@ def softmax(block: Block, score: Tensor) -> Tensor:
     """Normalise scores over each target's edges."""
     if is_for_numba(score):
         return on_cpu.Softmax.apply(score, block)
-    target, zeros = block.target, score.new_zeros(block.targets, score.shape[1])
-    top = zeros.scatter_reduce(0, target.long()[:, None].expand_as(score), score.detach(), "amax", include_self=False)
-    share = (score - top.index_select(0, target)).exp()
-    return share / zeros.index_add(0, target, share).index_select(0, target)
+    return on_device.Softmax.apply(score, block)
 
 
 def softmax_with_one_loop(
@@ -100,9 +98,10 @@ def projected_sum_by_head(block: Block, x: Features, weight: Tensor, share: Tens
         if is_for_numba(x):
             return on_cpu.HeadSums.apply(x, share, by_head, block)
         # A device keeps the sums for the backward pass, so they must not be larger than `x Wᵀ`.
-        if on_device.is_for_device(x) and block.targets * by_head.shape[2] <= len(x) * by_head.shape[1]:
+        if is_for_device(x) and block.targets * by_head.shape[2] <= len(x) * by_head.shape[1]:
             sums = on_device.head_sums(cast(Tensor | IndexedRows, x), share, block, 1)
-            return torch.bmm(sums.transpose(0, 1), by_head.transpose(1, 2)).transpose(0, 1).float()
+            # The backward pass of `bmm` would sum over all targets in a few thread blocks, ten times more slowly.
+            return torch.stack(list(map(F.linear, sums.unbind(1), by_head)), dim=1).float()
     return sum_by_head(block, project(x, weight).float().unflatten(1, by_head.shape[:2]), share)
 
 

@@ -13,8 +13,8 @@ from raygnn.models.batch import Features, SparseFeatures
 from raygnn.models.cpu.layers import run_fused
 from raygnn.models.cpu.pointers import is_for_numba
 from raygnn.models.linear_layer import LinearLayer, Neighbors
+from raygnn.models.ops.device_layers import is_for_device, run_on_device
 from raygnn.models.ops.dropout import relu_dropout_
-from raygnn.models.ops.on_device import is_for_device, run_on_device
 from raygnn.models.ops.products import project, projects_first, weighted_sum
 
 

@@ -56,7 +56,7 @@ class DeviceGraph:
             )
         self._synchronize()
 
-    def capture(self, schedule: Schedule, staging: Staging, budget: int) -> None:
+    def capture(self, schedule: Schedule, budget: int) -> None:
         """Capture the sampling of training and of validation, if their padded arrays take little of `budget`.
 
         Nothing else may run on the device meanwhile.
@@ -70,6 +70,7 @@ class DeviceGraph:
         count = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards)
         seeds, most = {manifest.targets.node_type: count}, min(_MOST_SLOTS, _CAPTURED_SHARE * budget / BYTES_PER_SLOT)
         training, validation = (schedule.fan_outs(Step("train", 0, epoch)) for epoch in (0, None))
+        staging = Staging(self._device)  # A capture needs a side stream.
         try:
             with staging.loading():
                 for learns, fan_outs in ((True, training), (False, validation)):
@@ -81,6 +82,15 @@ class DeviceGraph:
             self.give_up_capturing(f"capturing it raised {type(error).__name__}: {error}")
             with staging.loading():
                 self.sampler.clear()
+        self._synchronize()
+
+    @property
+    def needs_no_host(self) -> bool:
+        """Whether a batch takes only a CUDA graph and the rows that are here."""
+        if self.sampler is None or len(self.captured) < 2:
+            return False
+        wanted = (at for at, kind in enumerate(self.sampler.manifest.node_types) if kind.features.width and kind.count)
+        return all(isinstance(self.features.get(at), WholeRows) for at in {*wanted, *self.features})
 
     def give_up_capturing(self, reason: str) -> None:
         """Launch the kernels of sampling one by one from now on."""

@@ -77,17 +77,32 @@ class DeviceLoader:
                 return self._loaded(sample, shard, index, chosen, staging)
         return self._loader.load(self._start_on_host(shard, index)(), index, staging)
 
+    def start_loading(self, step: Step, index: int, staging: Staging) -> Callable[[], LoadedBatch]:
+        """Start sampling a shard. Return the function that loads it, which must be called before the next start."""
+        if step.is_final or step.learns not in self._graph.matched or self._graph.sampler is None:
+            sampled = self.start_sampling(step, index)
+            return lambda: self.load(sampled(), index, staging)
+        chosen = shard_seeds(self._setup.manifest, self._setup.schedule, self._seeds, step, index)
+        with staging.loading():
+            sample = self._start_sample(step, chosen, staging)
+
+        def finish() -> LoadedBatch:
+            with staging.loading():
+                return self._loaded(sample(), step, index, chosen, staging)
+
+        return finish
+
     def _checked_sample(self, step: Step, index: int, chosen: ShardSeeds, staging: Staging) -> _Sample | None:
         """Sample with a CUDA graph, with Triton, or else with torch. Return None if none matches the host."""
         graph, ops = self._graph, ops_for(staging.device)
         if graph.sampler is None:
             return None
         if step.learns in graph.matched:
-            return self._sample(step, chosen, staging)
+            return self._start_sample(step, chosen, staging)()
         expected = self._start_on_host(step, index)().subgraph
         while True:
             try:
-                sample = self._sample(step, chosen, staging)
+                sample = self._start_sample(step, chosen, staging)()
                 problem = next(_differences(sample, expected), None)
             except (torch.OutOfMemoryError, RunError):
                 raise
@@ -103,32 +118,31 @@ class DeviceLoader:
                 return None
             graph.sampler.clear()
 
-    def _sample(self, step: Step, chosen: ShardSeeds, staging: Staging) -> _Sample:
-        """Send the seeds, their labels and the hidden edges in one copy, and sample their subgraph."""
+    def _start_sample(self, step: Step, chosen: ShardSeeds, staging: Staging) -> Callable[[], _Sample]:
+        """Send the seeds, their labels and the hidden edges in one copy. Return what gives their subgraph."""
         assert self._graph.sampler is not None
-        distinct, places = {}, {}
+        schedule, distinct, places = self._setup.schedule, {}, {}
         for at, nodes in chosen.ends.joined().items():
-            _, first, inverse = np.unique(nodes, return_index=True, return_inverse=True)
-            order = np.argsort(first)
-            distinct[at] = nodes[first[order]].astype(id_dtype(self._setup.manifest.node_types[at].count))
-            places[at] = np.argsort(order)[inverse]
+            firsts, places[at] = _in_order_of_appearance(nodes)
+            distinct[at] = firsts.astype(id_dtype(self._setup.manifest.node_types[at].count))
         labels = seed_arrays(chosen.seeds, chosen.ends.places(places))
         arrays: dict[tuple[str, int], np.ndarray] = {(name, -1): each for name, each in labels.items()}
         if (captured := self._graph.captured.get(step.learns)) is not None:
             sent = staging.send_all(arrays | {("inputs", -1): captured.inputs(distinct, chosen.key)})
-            nodes_found, edges = captured.subgraph(sent["inputs", -1])
+            subgraph = captured.start(sent["inputs", -1])
         else:
             arrays |= {("seeds", at): each for at, each in distinct.items()}
             sent = staging.send_all(arrays | {("hidden", at): each for at, each in chosen.hidden.items()})
-            nodes_found, edges = self._graph.sampler.subgraph(
+            subgraph = partial(
+                self._graph.sampler.subgraph,
                 ops_for(staging.device).unchecked,
-                self._setup.schedule.sampler,
+                schedule.sampler,
                 {at: sent["seeds", at] for at in distinct},
-                self._setup.schedule.fan_outs(step),
+                schedule.fan_outs(step),
                 chosen.key,
                 {at: sent["hidden", at] for at in chosen.hidden},
             )
-        return _Sample(nodes_found, edges, SeedBatch(**{name: sent[name, -1] for name in labels}))
+        return lambda: _Sample(*subgraph(), SeedBatch(**{name: sent[name, -1] for name in labels}))
 
     def _loaded(self, sample: _Sample, step: Step, index: int, chosen: ShardSeeds, staging: Staging) -> LoadedBatch:
         """Add the features and degrees. Ids go to the host only for what the device does not hold."""
@@ -182,6 +196,15 @@ class DeviceLoader:
             return table.index_select(0, sample.nodes[node_type].n_id)
         query, view = None if hidden is None else EdgeQuery(hidden=hidden), self._loader.view
         return staging.send(view.start_degrees(on_host(node_type), edge_type, query, weighted=self._loader.weighted)())
+
+
+def _in_order_of_appearance(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct nodes, and the place of each of `nodes` among them."""
+    if np.diff(np.sort(nodes)).all():
+        return nodes, np.arange(len(nodes))
+    _, first, inverse = np.unique(nodes, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return nodes[first[order]], np.argsort(order)[inverse]
 
 
 def _differences(sample: _Sample, expected: Subgraph) -> Iterator[str]:

@@ -1,9 +1,9 @@
 """Copies batches from NumPy to the device, on a side stream, so that the copies overlap with computing."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ _ALIGNMENT = 16  # Triton compiles another kernel for an address that is not a m
 class Staging:
     """A staging area: the host buffers, pinned on CUDA, through which one batch at a time goes to the device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._cuda = device, device.type == "cuda"
+    def __init__(self, device: torch.device, *, side_stream: bool = True) -> None:
+        """Without `side_stream`, the copies take their turn on the compute stream."""
+        self.device, self._cuda, self._side_stream = device, device.type == "cuda", side_stream
         self.crosses_bus = device.type != "cpu"
         """Whether sending copies. If so, arrays go together and rows keep their stored dtype. A CPU shares memory."""
         self._queued: torch.cuda.Event | None = None
@@ -39,11 +40,14 @@ class Staging:
         """The block in which to send and sample. Call `finish` or `join` before the results are used."""
         if not self._cuda:
             yield
-            return
-        torch.cuda.set_device(self.device)  # Each thread starts on GPU 0, and would open a context there.
-        with torch.cuda.stream(stream := _side_stream(self.device)):
+        elif not self._side_stream:
             yield
-            self._queued = stream.record_event()
+            self._queued = _compute_stream(self.device).record_event()
+        else:
+            torch.cuda.set_device(self.device)  # Each thread starts on GPU 0, and would open a context there.
+            with torch.cuda.stream(stream := _side_stream(self.device)):
+                yield
+                self._queued = stream.record_event()
 
     def finish(self) -> None:
         """Make this thread wait for the last `loading` block's work."""
@@ -58,7 +62,7 @@ class Staging:
 
     def hand_over(self, tensor: Tensor) -> Tensor:
         """Mark a tensor made in `loading` as used by the compute stream, so that its memory is not reused too early."""
-        if self._cuda:
+        if self._cuda and self._side_stream:
             tensor.record_stream(_compute_stream(self.device))
         return tensor
 
@@ -93,8 +97,21 @@ class Staging:
 
 
 def to_host(tensor: Tensor) -> np.ndarray:
-    """Wait for the current stream, and return a tensor's values. Loading waits for the device in no other way."""
+    """Wait for the current stream, and return a tensor's values."""
     return tensor.cpu().numpy()
+
+
+def start_to_host(tensor: Tensor) -> Callable[[], list[Any]]:
+    """Queue a copy of a small tensor. Return a function that waits for its values, and for no later kernel."""
+    if not tensor.is_cuda:
+        return tensor.tolist
+    copy, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def wait() -> list[Any]:
+        arrived.synchronize()
+        return copy.tolist()
+
+    return wait
 
 
 def as_stored(matrix: Tensor) -> np.ndarray:

@@ -19,6 +19,7 @@ from raygnn.models.batch import Batch
 from raygnn.models.user.errors import users_code
 from raygnn.planning.memory.footprint import MOST_PARAMETERS_IN_FLOAT64
 from raygnn.telemetry.metering import Phase
+from raygnn.training.data.staging import start_to_host
 from raygnn.training.distributed.group import Group
 
 _OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
@@ -104,8 +105,8 @@ class Replica:
         self._group, self._denominator = group, denominator
         self._carried: dict[Tensor, Tensor] = {}
         self._sums: list[tuple[list[Tensor], Tensor, Callable[[], None]]] = []
-        self._copied: tuple[Tensor, torch.cuda.Event] | None = None
-        """A lone trainer's losses on their way from the GPU. With no sum to make, it need not wait for more."""
+        self._own_losses: Callable[[], list[float]] | None = None
+        """Returns a lone trainer's losses. With no sum to make, it need not wait for its GPU's backward pass."""
         self._losses.zero_()
 
     def add(self, batch: Batch | None, *, last: bool) -> None:
@@ -117,8 +118,8 @@ class Replica:
                 loss = self._ddp(batch)
                 if batch is not None:
                     self._losses[batch.shard] = loss.detach()
-                if last and self._losses.is_cuda and self._group is not None and self._group.size == 1:
-                    self._copied = self._losses.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+                if last and self._group is not None and self._group.size == 1:
+                    self._own_losses = start_to_host(self._losses)
             with Phase("backward"):
                 # Autograd's own thread for a GPU would have to be woken, and then to win the GIL for each function.
                 with users_code(), torch.autograd.set_multithreading_enabled(False):
@@ -145,10 +146,7 @@ class Replica:
             summed = [part.view_as(parameter) for parameter, part in zip(parameters, parts, strict=True)]
             torch._foreach_copy_([cast(Tensor, parameter.grad) for parameter in parameters], summed)
         self._carried, self._sums = {}, []
-        if self._copied is not None:
-            losses, arrived = self._copied
-            arrived.synchronize()
-        return losses.tolist()
+        return (self._own_losses or losses.tolist)()
 
     def _start_sum(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """DDP's hook: all-reduce a bucket. The losses go with the last, so any surviving rank has them all."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raygnn.device_ops.errors import is_out_of_memory
+from raygnn.device_ops.selection import uses_numba
 from raygnn.models.batch import Batch
 from raygnn.models.networks import Network
 from raygnn.models.user.errors import ModelError
@@ -27,6 +28,7 @@ from raygnn.training.data.device_graph import DeviceGraph
 from raygnn.training.data.device_loading import DeviceLoader, StartSampling
 from raygnn.training.data.devices import memory_budget, return_freed_memory
 from raygnn.training.data.feeder import Feeder
+from raygnn.training.data.inline_feeder import InlineFeeder
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
 from raygnn.training.data.stored_sum import SumMaker
@@ -53,7 +55,7 @@ class SampledSteps:
         self._stagings: list[Staging] = []
         self._loader: Loader | None = None
         self._graph = DeviceGraph(device, needs_edges=setup.graph_on == "device")
-        self._feeder: Feeder | None = None
+        self._feeder: Feeder | InlineFeeder | None = None
         self._seeds_since_averaging, self._ran_out_of_memory = 0, False
         self._statistics = RunningStatistics(network) if schedule.mixes_shards and schedule.shards > 1 else None
 
@@ -78,7 +80,7 @@ class SampledSteps:
     def limit_memory(self, prefetch: int, cache_bytes: int) -> None:
         """Change the prefetch depth and the limit of the feature cache. Any thread may call this."""
         self._prefetch = prefetch
-        if (feeder := self._feeder) is not None:
+        if isinstance(feeder := self._feeder, Feeder):
             feeder.prefetch = prefetch
         if (loader := self._loader) is not None:
             loader.limit_cache(cache_bytes)
@@ -124,9 +126,8 @@ class SampledSteps:
             feature_bytes=tuning.device_cache,
             degrees=self._loader.degrees and not self._loader.weighted,
         )
-        if self._device.type == "cuda":
-            budget = memory_budget(self._device, self._setup.device_memory)
-            self._graph.capture(self._setup.schedule, self._stagings[0], budget or 0)
+        if not uses_numba(self._device):
+            self._graph.capture(self._setup.schedule, memory_budget(self._device, self._setup.device_memory) or 0)
         loader = DeviceLoader(self._loader, self._graph, self._setup, context.seeds, self._start_sampling)
 
         def steps() -> Iterator[Step]:
@@ -137,6 +138,9 @@ class SampledSteps:
                 yield step
 
         wanted = ((step, shard) for step in steps() for shard in self._shards(step))
+        if self._graph.needs_no_host and step_range.epochs:
+            self._feeder = InlineFeeder(wanted, loader, Staging(self._device, side_stream=False))
+            return
         self._feeder = Feeder(
             wanted,
             loader.start_sampling,

@@ -14,7 +14,7 @@ from raygnn.device_ops import selection
 from raygnn.device_ops.selection import DeviceOps
 from raygnn.device_ops.with_torch import TorchOps
 from raygnn.models.building import build_network
-from raygnn.models.ops import on_device
+from raygnn.models.ops import device_layers
 from raygnn.sampling.schedule.steps import Step
 from raygnn.tasks.heads import build_head
 from raygnn.training.data.embeddings import LearnedInputs
@@ -114,11 +114,11 @@ def test_nor_does_the_fused_backward_pass(tmp_path, monkeypatch):
     def forward_and_backward(*arguments):
         context = SimpleNamespace(needs_input_grad=[False, True])
         context.save_for_backward = lambda *saved: setattr(context, "saved_tensors", saved)
-        out = on_device.Chain.forward(context, *arguments)
-        gradients.extend(zip(on_device.Chain.backward(context, out)[4:], arguments[4:], strict=True))
+        out = device_layers.Chain.forward(context, *arguments)
+        gradients.extend(zip(device_layers.Chain.backward(context, out)[4:], arguments[4:], strict=True))
         return out
 
-    monkeypatch.setattr(on_device.Chain, "apply", forward_and_backward)
+    monkeypatch.setattr(device_layers.Chain, "apply", forward_and_backward)
     run_on_fake_cuda(tmp_path, monkeypatch, "reference")
     assert len(gradients) == 9 and all((one.device, one.shape) == (CUDA, other.shape) for one, other in gradients)
 

@@ -32,7 +32,7 @@ def epoch(trainer, number):
 
 
 def train(store, held, epochs=3, **keys):
-    trainer = Trainer(setup := setup_for(store, **SMALL, **keys), CPU, "127.0.0.1")
+    trainer = Trainer(setup := setup_for(store, **SMALL | keys), CPU, "127.0.0.1")
     with generation(trainer, store, setup, held):
         reports = [epoch(trainer, number) for number in range(epochs)]
     return [each.metric_states[0].mean_loss for each in reports], [each.usage.counts for each in reports]
@@ -46,6 +46,19 @@ def test_the_gpus_path_gives_the_cpus_losses(store, monkeypatch, kernels):
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
     assert [each["device_shards"] for each in counts] == [1, 1, 1]
     assert (ops.unchecked is triton) == ("triton_launches" in counts[-1]) == (kernels == "triton")
+
+
+@pytest.mark.parametrize("model", ["sage", "gcn"])
+def test_with_a_captured_sampler_the_trainers_own_thread_loads_the_same_batches(store, monkeypatch, model):
+    """A CPU has a budget, and so captures, only with `device_memory`."""
+    keys = {"model": SMALL["model"] | {"name": model}, "training": SMALL["training"] | {"shards": 2}}
+    compute_as_on_a_gpu(monkeypatch, None)
+    expected = train(store, "all", **keys)
+    monkeypatch.setattr("raygnn.training.loop.sampled.Feeder", lambda *_: pytest.fail("A thread was started"))
+    losses, counts = train(store, "all", **keys, resources={"device_memory": "1GB"})
+    assert losses == expected[0]
+    for name in ("device_shards", "seeds", "nodes", "edges"):
+        assert [each[name] for each in counts] == [each[name] for each in expected[1]]
 
 
 @pytest.mark.slow

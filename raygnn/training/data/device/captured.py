@@ -4,7 +4,8 @@ A CUDA graph needs arrays of fixed sizes. So each has room for the most that its
 The result equals that of `DeviceSampler`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, islice
 
 import numpy as np
@@ -19,7 +20,7 @@ from raygnn.sampling.samplers.base import NeighborSampler
 from raygnn.sampling.schedule.steps import FanOut
 from raygnn.sampling.view import edge_key
 from raygnn.training.data.device.subgraphs import DeviceNodes, DeviceSampler
-from raygnn.training.data.staging import to_host
+from raygnn.training.data.staging import start_to_host
 
 BYTES_PER_SLOT = 96
 """The device memory that a CUDA graph keeps for each neighbour that it may draw."""
@@ -68,7 +69,7 @@ class CapturedSampler:
                 self._graph.capture_end()
 
     def inputs(self, seeds: Mapping[int, np.ndarray], key: int) -> np.ndarray:
-        """Return what `subgraph` needs on the device: each edge type's key, and each type's distinct seeds, padded."""
+        """Return what `start` needs on the device: each edge type's key, and each type's distinct seeds, padded."""
         kinds = self._manifest.edge_types
         values = np.full(len(kinds) + sum(self._room), -1, np.int64)
         values[: len(kinds)] = [edge_key(key, at, kind.source_type, self._sampler) for at, kind in enumerate(kinds)]
@@ -76,15 +77,18 @@ class CapturedSampler:
             values[len(kinds) + sum(self._room[:at]) :][: self._room[at]][: len(nodes)] = nodes
         return values
 
-    def subgraph(self, inputs: Tensor) -> tuple[list[DeviceNodes], list[EdgeBatch]]:
-        """Return a subgraph in tensors of its own, since the next call overwrites the padded ones."""
+    def start(self, inputs: Tensor) -> Callable[[], tuple[list[DeviceNodes], list[EdgeBatch]]]:
+        """Queue the sampling. Return the function that waits for the subgraph, to be called before the next start."""
         self._inputs.copy_(inputs)
         if self._graph is None:
             self._outputs = self._sample()
         else:
             self._graph.replay()
-        padded_nodes, padded_edges, counts = self._outputs
-        sizes, hops, nodes, edges = iter(to_host(counts).tolist()), len(self._fan_outs), [], []
+        return partial(self._unpadded, start_to_host(self._outputs[2]))
+
+    def _unpadded(self, counts: Callable[[], list[int]]) -> tuple[list[DeviceNodes], list[EdgeBatch]]:
+        padded_nodes, padded_edges, _ = self._outputs
+        sizes, hops, nodes, edges = iter(counts()), len(self._fan_outs), [], []
         for n_id, input_id in padded_nodes:
             ends = list(accumulate(islice(sizes, hops + 1)))
             nodes.append(DeviceNodes(n_id[: ends[-1]].clone(), ends, input_id[: ends[-2]].clone()))

@@ -49,7 +49,7 @@ def test_so_do_those_of_the_triton_kernels(tmp_path, monkeypatch):
 def test_only_small_uniform_fan_outs_are_captured_and_only_with_memory_to_spare(store, training, budget, expected):
     setup = setup_for(store, training={"num_neighbors": [3, 2]} | training)
     loaders = BothLoaders(store, setup)
-    loaders.graph.capture(setup.schedule, loaders.staging, budget)
+    loaders.graph.capture(setup.schedule, budget)
     assert set(loaders.graph.captured) == expected
     compare(loaders.trust_the_device(), setup, STEPS)
 

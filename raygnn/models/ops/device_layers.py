@@ -1,11 +1,11 @@
-"""Fused layers for dense features on a GPU, each forward and backward as one autograd function.
+"""A chain of `LinearLayer`s on a GPU: all layers, forward and backward, as one autograd function.
 
-A step on a GPU is bound by how many kernels the host launches. Here a `LinearLayer` is one kernel that gathers and
+A step on a GPU is bound by how many kernels the host launches. Here a layer is one kernel that gathers and
 aggregates, one product, `[sum of neighbours, own row] @ [W, R]ᵀ + b`, and one kernel for the ReLU and the dropout.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,6 @@ from raygnn.device_ops.selection import DTYPES, ops_for, uses_numba
 from raygnn.device_ops.with_torch import TorchOps
 from raygnn.models.batch import IndexedRows
 from raygnn.models.linear_layer import LinearLayer
-
-if TYPE_CHECKING:
-    from raygnn.models.ops.block import Block
 
 
 def is_for_device(x: object) -> bool:
@@ -29,7 +26,7 @@ def is_for_device(x: object) -> bool:
 
 def run_on_device(x: Tensor | IndexedRows, layers: Sequence[LinearLayer]) -> Tensor:
     """Apply `layers`, which all sum over edges whose weights are not learned. The last has no ReLU."""
-    (table, index), parameters = _table_and_index(x), list[Tensor | None]()
+    (table, index), parameters = table_and_index(x), list[Tensor | None]()
     kind = table.device.type
     for layer in layers:
         parameters += layer.weights[0], layer.root, layer.bias
@@ -39,16 +36,7 @@ def run_on_device(x: Tensor | IndexedRows, layers: Sequence[LinearLayer]) -> Ten
         return Chain.apply(table, index, layers, torch.bfloat16, *parameters)
 
 
-def head_sums(x: Tensor | IndexedRows, share: Tensor, block: "Block", x_heads: int) -> Tensor:
-    """Return each target's sum of its sources' rows for each head of `share`, as `[targets, heads, width]`.
-
-    A row of `x` has `x_heads` parts: one for each head, or one that all heads read.
-    """
-    table, index = _table_and_index(x)
-    return HeadSums.apply(table.unflatten(1, (x_heads, -1)), index, share.float().contiguous(), block)
-
-
-def _table_and_index(x: Tensor | IndexedRows) -> tuple[Tensor, Tensor | None]:
+def table_and_index(x: Tensor | IndexedRows) -> tuple[Tensor, Tensor | None]:
     return (x.contiguous(), None) if isinstance(x, Tensor) else (x.table, x.index)
 
 
@@ -107,25 +95,3 @@ class Chain(torch.autograd.Function):
             arguments = gradient @ weight, *ctx.matrices[depth], activation, factor
             gradient = ops.call(TorchOps.layer_inputs_gradient_, out, *arguments)
         return gradient, None, None, None, *found
-
-
-class HeadSums(torch.autograd.Function):
-    """`TorchOps.head_sums` on a block. Neither pass makes a row for each edge."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor | None, share: Tensor, block: "Block") -> Tensor:
-        ctx.block = block
-        ctx.save_for_backward(x, index, share)
-        return ops_for(x.device).call(TorchOps.head_sums, x, index, block.indptr, block.source, share)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        (x, index, share), block, gradient = ctx.saved_tensors, ctx.block, grads[0].contiguous()
-        ops, of_x, of_share = ops_for(x.device), None, None
-        if ctx.needs_input_grad[0]:
-            arguments = gradient, block.indptr, block.source, share
-            of_x = ops.call(TorchOps.head_sums_gradient_, torch.empty_like(x), *arguments)
-        if ctx.needs_input_grad[2]:
-            of_share = ops.call(TorchOps.edge_dots, x, index, block.source, gradient, block.target)
-        return of_x, None, of_share, None
