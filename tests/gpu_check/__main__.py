@@ -34,14 +34,12 @@ def lanes(device, nodes, store):
     """Return the parts that are not timed. The lists run side by side."""
     # Collecting every test file would import packages that such a machine lacks.
     files = [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in file.read_text()]
-    pytest = python("pytest", "-m", "gpu", "-v", "--tb=short", "--timeout=90", "-p", "no:cacheprovider", *files)
+    pytest = python("pytest", "-mgpu", "-n5", "-v", "--tb=short", "--timeout=150", "-pno:cacheprovider", *files)
     return [
-        [
-            Part("check", python("raygnn", "check", f"resources.device={device}"), 150),
-            Part("two_trainers", python("tests.gpu_check.two_trainers", device), 250),
-        ],
-        [Part("tests", pytest, 250, pytest_figures)],
-        [Part("graph", python("tests.gpu_check.epochs", "build", store, nodes), 250)],
+        [Part("check", python("raygnn", "check", f"resources.device={device}"), 230)],
+        [Part("two_trainers", python("tests.gpu_check.two_trainers", device), 230)],
+        [Part("tests", pytest, 230, pytest_figures)],
+        [Part("graph", python("tests.gpu_check.epochs", "build", store, nodes), 230)],
     ]
 
 
@@ -53,9 +51,9 @@ def timed_parts(device, store):
 
     on_device, on_host = "resources.graph_on=device", "resources.graph_on=host"
     return [
-        Part("device", epochs("train", on_device), 295),
-        Part("host", epochs("train", on_host), 345),
-        Part("profile", python("tests.gpu_check.epochs", "profile", store, device), 390),
+        Part("device", epochs("train", on_device), 265),
+        Part("host", epochs("train", on_host), 300),
+        Part("profile", python("tests.gpu_check.epochs", "profile", store, device), 380),
         Part("plain_pyg", python("tests.gpu_check.plain_pyg", store, device), 410),
         Part("device_bf16", epochs("train", on_device, "training.precision=bf16"), 435),
         Part("host_no_cache", epochs("train", on_host, "resources.feature_cache=0"), TOTAL_S),

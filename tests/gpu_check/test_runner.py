@@ -35,7 +35,8 @@ def test_goals_are_missed_by_slow_or_absent_figures_and_not_judged_in_a_rehearsa
     def met(results, rehearsal=False):
         return [goal["met"] for goal in goals(results, rehearsal=rehearsal)[:4]]
 
-    tests = pytest_figures(["a.py::test_a[x y] PASSED [ 33%]", "a.py::test_b FAILED", "a.py::test_c SKIPPED (why)"])
+    outcomes = "PASSED a.py::test_a[x y]", "FAILED a.py::test_b", "SKIPPED a.py::test_c"
+    tests = pytest_figures(["a.py::test_a[x y] ", *(f"[gw0] [ 33%] {each} " for each in outcomes)])
     assert tests == {"passed": 1, "failed": ["a.py::test_b"], "skipped": ["a.py::test_c"]}
     host = {"epoch_s": 3.0, "first_epoch_loss": 2.0}
     fast = {"tests": tests, "host": host, "device": {"epoch_s": 0.9, "first_epoch_loss": 2.001}}

@@ -4,12 +4,12 @@ import math
 import re
 
 MOST_EPOCH_S, LEAST_SPEEDUP, LOSS_TOLERANCE = 1.0, 3.0, 0.01
-_OUTCOME = re.compile(r"(\S+::.+?) (PASSED|FAILED|ERROR|SKIPPED)\b")
+_OUTCOME = re.compile(r"\[gw\d+\] \[.*?\] (PASSED|FAILED|ERROR|SKIPPED) (.+?) *$")
 
 
 def pytest_figures(lines):
-    """Read the output of `pytest -v`, which unlike a report file is there even if the run was cut short."""
-    outcomes = [match.groups() for line in lines if (match := _OUTCOME.match(line))]
+    """Read the output of `pytest -v -n`, which unlike a report file is there even if the run was cut short."""
+    outcomes = [match.groups()[::-1] for line in lines if (match := _OUTCOME.match(line))]
     passed = sum(outcome == "PASSED" for _, outcome in outcomes)
     skipped = [name for name, outcome in outcomes if outcome == "SKIPPED"]
     return {"passed": passed, "skipped": skipped, "failed": [n for n, o in outcomes if o in ("FAILED", "ERROR")]}

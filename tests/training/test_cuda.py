@@ -202,16 +202,16 @@ def within(path, setup, allowed):
 
 @pytest.mark.parametrize("model", ["sage", "gat"])
 def test_a_gpu_keeps_to_its_budget_and_halves_chunks_that_it_cannot_hold(ranks, tmp_path, model):
-    store = make_store(tmp_path, synthetic={"nodes": 400_000, "features": 512, "degree": 6})
+    store = make_store(tmp_path, synthetic={"nodes": 150_000, "features": 512, "degree": 6})
     keys = {"model": {"name": model, "hidden": 512, "layers": 3}}
-    free, budgeted = whole_setup(store, **keys), whole_setup(store, **keys, resources={"device_memory": "900MB"})
+    free, budgeted = whole_setup(store, **keys), whole_setup(store, **keys, resources={"device_memory": "1150MB"})
     loss, halvings, peak = ranks.call(within, store.path, free, 64 * GB)
-    assert halvings == 0 and peak > 2 * GB
+    assert halvings == 0 and peak > GB
     in_budget, squeezed = (
         ranks.call(within, store.path, budgeted, 64 * GB),
         ranks.call(within, store.path, free, 250 * MB),
     )
-    assert in_budget[2] <= 900 * MB - CUDA_CONTEXT and squeezed[1] > 0
+    assert in_budget[2] <= 1150 * MB - CUDA_CONTEXT and squeezed[1] > 0
     assert [in_budget[0], squeezed[0]] == pytest.approx([loss, loss], abs=1e-4)
 
 

@@ -7,7 +7,7 @@ from raygnn.spec.units import MB
 
 WORKER = 60 * MB  # a Ray worker that has run nothing yet
 NODE_AGENT = 62 * MB
-CUDA_CONTEXT = 600 * MB  # on the device; not measured
+CUDA_CONTEXT = 850 * MB  # On the device. An H100's took 760 to 820MB, with cuBLAS and Triton's kernels loaded.
 # Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
 # so large models go without, and two shards do not need it: a + b is b + a.
 MOST_PARAMETERS_IN_FLOAT64 = 4_000_000

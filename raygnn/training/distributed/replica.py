@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from raygnn.device_ops.selection import uses_numba
 from raygnn.models.batch import Batch
 from raygnn.models.user.errors import users_code
 from raygnn.planning.memory.footprint import MOST_PARAMETERS_IN_FLOAT64
@@ -79,6 +80,8 @@ class Replica:
         self._parameters = (objective := _Objective(network, loss, device)).trainable
         small = sum(parameter.numel() for parameter in self._parameters) <= MOST_PARAMETERS_IN_FLOAT64
         self._sum_dtype = torch.float64 if shards > 2 and small else torch.float32
+        # Copying gradients to DDP's buckets takes a launch for each, but saves memory, which a large model needs.
+        self._may_skip_buckets = small and not uses_numba(device)
         self._losses = torch.zeros(shards, device=self._parameters[0].device)
         self._wrap(objective)
 
@@ -111,26 +114,30 @@ class Replica:
 
     def add(self, batch: Batch | None, *, last: bool) -> None:
         """Add a shard's gradient to this trainer's sum. A trainer without shards adds None."""
-        with nullcontext() if last else self._ddp.no_sync():
+        is_alone = self._group is not None and self._group.size == 1
+        is_whole = last and is_alone and not self._carried and self._may_skip_buckets
+        with nullcontext() if last and not is_whole else self._ddp.no_sync():
             with Phase("forward"):
                 for parameter in self._parameters:  # `zero_grad` would walk every module, which a short step feels.
                     parameter.grad = None
                 loss = self._ddp(batch)
                 if batch is not None:
                     self._losses[batch.shard] = loss.detach()
-                if last and self._group is not None and self._group.size == 1:
+                if last and is_alone:
                     self._own_losses = start_to_host(self._losses)
             with Phase("backward"):
                 # Autograd's own thread for a GPU would have to be woken, and then to win the GIL for each function.
                 with users_code(), torch.autograd.set_multithreading_enabled(False):
                     (loss / self._denominator).backward()
+                for parameter in self._parameters if is_whole or not last else ():
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
                 if not last:
                     self._carry()
 
     def _carry(self) -> None:
         for parameter in self._parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+            assert parameter.grad is not None
             if parameter in self._carried:
                 self._carried[parameter].add_(parameter.grad)
             else:

@@ -120,7 +120,7 @@ def with_gpus(name, gpus, device_gb):
 
 
 def test_nodes_that_join_decide_for_themselves_where_the_graph_goes():
-    job = Job([HEAD, with_gpus("small", 1, 0.9)], partitions=2)
+    job = Job([HEAD, with_gpus("small", 1, 1.15)], partitions=2)
     job.nodes += [with_gpus("large", 1, 80), with_gpus("medium", 1, 3)]
     job.replan()
     plans = [job.plans[name] for name in ("small", "medium", "large")]
@@ -129,7 +129,7 @@ def test_nodes_that_join_decide_for_themselves_where_the_graph_goes():
 
 
 @pytest.mark.parametrize("graph_on", ["auto", "device"])
-@pytest.mark.parametrize(("before_gb", "after_gb"), [(80, 0.8), (3, 0.8), (3, 80), (0.95, 80)])
+@pytest.mark.parametrize(("before_gb", "after_gb"), [(80, 1.05), (3, 1.05), (3, 80), (1.2, 80)])
 def test_a_running_trainer_keeps_what_it_holds_whatever_its_gpu_has_free(graph_on, before_gb, after_gb):
     first = replace(with_gpus("a", 2, before_gb), free_gpus=1)
     job = Job([HEAD, first], partitions=2, overrides={"resources.graph_on": graph_on})

@@ -48,6 +48,14 @@ def test_the_gpus_path_gives_the_cpus_losses(store, monkeypatch, kernels):
     assert (ops.unchecked is triton) == ("triton_launches" in counts[-1]) == (kernels == "triton")
 
 
+def test_a_lone_trainer_that_skips_ddps_buckets_gives_unused_parameters_zeros_as_ddp_does(store, monkeypatch):
+    compute_as_on_a_gpu(monkeypatch, None)
+    setup = setup_for(store, **SMALL | {"model": {"import": "tests.support.models:Net"}})
+    with generation(trainer := Trainer(setup, CPU, "127.0.0.1"), store, setup, "all"):
+        epoch(trainer, 0)
+    assert torch.equal(trainer.network.module.unused.weight.grad, torch.zeros(2, 2))
+
+
 @pytest.mark.parametrize("model", ["sage", "gcn"])
 def test_with_a_captured_sampler_the_trainers_own_thread_loads_the_same_batches(store, monkeypatch, model):
     """A CPU has a budget, and so captures, only with `device_memory`."""
