@@ -136,12 +136,13 @@ def relabel(
     tl.store(table + node, index, is_first)
 
 
-@triton.jit(do_not_specialize=["count", "key", "threshold"])
+@triton.jit(do_not_specialize=["count", "key", "stored_key", "threshold"])
 def dropout(
     x: tl.tensor,
     ids: tl.tensor,
     count: tl.int64,
     key: tl.int64,
+    stored_key: tl.tensor,
     threshold: tl.int32,
     scale: tl.float32,
     WIDTH: tl.constexpr,
@@ -151,6 +152,8 @@ def dropout(
 ) -> None:
     """Write the mask to `x` or, with `APPLY`, multiply the ReLU of `x` by it."""
     row, column = span(0, ROWS)[:, None], span(1, COLUMNS)[None, :]
+    if stored_key is not None:
+        key = tl.load(stored_key)
     stream = _mix(key, tl.load(ids + row, row < count, other=0))
     lane = (_mix(stream, column // _LANES) >> (column % _LANES * _LANE_BITS).to(tl.uint64)).to(tl.int16)
     values = tl.where(lane.to(tl.int32) >= threshold, scale, 0.0)

@@ -163,13 +163,13 @@ class TorchOps:
                 out[part, at] = products.mul_(y[:, at].index_select(0, target[part])).sum(dim=1)
         return out
 
-    def dropout_mask(self, ids: Tensor, width: int, p: float, key: int) -> Tensor:
+    def dropout_mask(self, ids: Tensor, width: int, p: float, key: int | Tensor) -> Tensor:
         """Return a mask with a row for each id. Each entry is 0 with probability `p`, and `1 / (1 - p)` otherwise."""
         words = torch.arange(-(-width // LANES), device=ids.device)
         lanes = mix(mix(key, ids)[:, None], words).view(torch.int16)[:, :width]
         return (lanes >= dropout_threshold(p)).float().mul_(1 / (1 - p))
 
-    def relu_dropout_(self, x: Tensor, ids: Tensor, p: float, key: int) -> Tensor:
+    def relu_dropout_(self, x: Tensor, ids: Tensor, p: float, key: int | Tensor) -> Tensor:
         """Apply a ReLU and then `dropout_mask` to `x`, in place."""
         return x.relu_().mul_(self.dropout_mask(ids, x.shape[1], p, key)) if p else x.relu_()
 

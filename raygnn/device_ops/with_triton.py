@@ -29,7 +29,7 @@ class TritonOps(TorchOps):
             indptr.new_empty(count, dtype=torch.int32),
             indptr.new_empty(count, dtype=torch.float32),
         )
-        keys = (0, key) if isinstance(key, Tensor) else (key, None)
+        keys = _given_or_stored(key)
         rows, arguments = self._rows(2 * slots), (indptr, input_ids, nodes, *drawn, count, fan_out, *keys, int(odd))
         self.launch(kernels.draw, (_cdiv(count, rows),), *arguments, ROWS=rows, SLOTS=slots)
         return drawn
@@ -101,10 +101,10 @@ class TritonOps(TorchOps):
         self.launch(sum_kernels.edge_dots, (_cdiv(edges, rows),), x, index, source, y, target, out, edges, **sizes)
         return out
 
-    def dropout_mask(self, ids: Tensor, width: int, p: float, key: int) -> Tensor:
+    def dropout_mask(self, ids: Tensor, width: int, p: float, key: int | Tensor) -> Tensor:
         return self._dropout(ids.new_empty(len(ids), width, dtype=torch.float32), ids, p, key, apply=False)
 
-    def relu_dropout_(self, x: Tensor, ids: Tensor, p: float, key: int) -> Tensor:
+    def relu_dropout_(self, x: Tensor, ids: Tensor, p: float, key: int | Tensor) -> Tensor:
         return self._dropout(x, ids, p, key, apply=True) if p else x.relu_()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -115,8 +115,8 @@ class TritonOps(TorchOps):
             if kernel.__name__ not in self.launched:
                 self.launched |= {kernel.__name__}
 
-    def _dropout(self, x: Tensor, ids: Tensor, p: float, key: int, *, apply: bool) -> Tensor:
-        numbers = len(x), key, dropout_threshold(p), 1 / (1 - p)
+    def _dropout(self, x: Tensor, ids: Tensor, p: float, key: int | Tensor, *, apply: bool) -> Tensor:
+        numbers = len(x), *_given_or_stored(key), dropout_threshold(p), 1 / (1 - p)
         self._over_rows(kernels.dropout, len(x), x.shape[1], x, ids.contiguous(), *numbers, APPLY=apply)
         return x
 
@@ -141,6 +141,10 @@ class TritonOps(TorchOps):
 
     def _rows(self, values_in_row: int) -> int:
         return max(1, self._tile // values_in_row)
+
+
+def _given_or_stored(key: int | Tensor) -> tuple[int, Tensor | None]:
+    return (0, key) if isinstance(key, Tensor) else (key, None)
 
 
 def _cdiv(count: int, size: int) -> int:

@@ -1,6 +1,6 @@
 """A model's input: one shard's sampled subgraph as tensors. Lists run over the store's node types and edge types."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from raygnn.models.cpu.pointers import RowPointers
+from raygnn.sampling.kernels import derive_key
+
+_SHARD_BITS = 24
 
 
 def row_of_each_entry(indptr: Tensor, entries: int) -> Tensor:
     """Expand the `indptr` of a CSR matrix into the row index of each entry."""
     return torch.repeat_interleave(indptr.diff(), output_size=entries)
+
+
+def last_hop_ids(positions: Tensor, shard: int | Tensor) -> Tensor:
+    """A batch lacks the input ids of its last hop. For dropout, those nodes get negative ones, from their positions."""
+    return -1 - (shard << _SHARD_BITS) - positions
 
 
 @dataclass(frozen=True)
@@ -152,6 +160,12 @@ class Batch:
     key: int
     """The step's random key."""
     shard: int
+    stored_key: Callable[..., Tensor] | None = None
+    """In a CUDA graph: returns where on the device each of `key_for` will be, since the graph outlasts the step."""
+
+    def key_for(self, *purpose: int | str) -> int | Tensor:
+        """Return the step's random key for something, such as one layer's dropout."""
+        return derive_key(self.key, *purpose) if self.stored_key is None else self.stored_key(*purpose)
 
     def with_copies(self, copies: Sequence[Tensor]) -> "Batch":
         return replace(self, edges=[edges.with_copies(each) for edges, each in zip(self.edges, copies, strict=True)])

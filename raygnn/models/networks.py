@@ -24,7 +24,6 @@ from raygnn.models.ops.dropout import Dropout, compile_dropout, dropout_mask, re
 from raygnn.models.ops.layers import run_layers
 from raygnn.models.ops.products import project
 from raygnn.models.trial_graph import TrialGraph
-from raygnn.sampling.kernels import derive_key
 
 Encoded = dict[int, Tensor]
 """A network's outputs: for each node type, a row for each of the batch's seeds."""
@@ -55,6 +54,14 @@ class Network(nn.Module):
         """Return the widest output of a user's message-passing layers, or 0. Call it in evaluation mode."""
         return 0
 
+    def replay_token(self) -> object | None:
+        """Return None unless a CUDA graph of one training step can stand for others, as long as the token is the same.
+
+        That needs a network whose rows depend only on their neighbours, and whose Python code has no effects. Call it
+        in training mode, and before each step that is replayed.
+        """
+        return None
+
     def trial_graph(self, device: torch.device) -> TrialGraph:
         return TrialGraph(self.dims, device)
 
@@ -76,7 +83,7 @@ class BuiltInNetwork(Network):
     def takes_indexed_rows(self) -> bool:
         return self.dims.widths == self.dims.features
 
-    def _dropout(self, key: int, ids: Tensor) -> Dropout | None:
+    def _dropout(self, key: int | Tensor, ids: Tensor) -> Dropout | None:
         p = self.module.dropout.p
         return Dropout(p, key, ids) if self.training and p else None
 
@@ -88,7 +95,7 @@ class MlpNetwork(BuiltInNetwork):
         module, out, hidden = self.module, {}, []
         for at, node_type in enumerate(self.dims.wanted):
             nodes, name = batch.nodes[node_type], str(at)
-            dropout = self._dropout(derive_key(batch.key, "nodes", 0, node_type), nodes.input_id)
+            dropout = self._dropout(batch.key_for("nodes", 0, node_type), nodes.input_id)
             if name in module.inputs:
                 h = project(nodes.x, module.inputs[name].weight, module.inputs[name].bias).float()
                 h = relu_dropout_(h, dropout)
@@ -112,6 +119,9 @@ class HomogeneousNetwork(BuiltInNetwork):
         super().compile_kernels()
         compile_once(self._model.compile_kernels)
 
+    def replay_token(self) -> object | None:
+        return self._model
+
     def forward(self, batch: Batch) -> Encoded:
         return {0: self._run(batch.nodes[0].x, batch, range(len(self.module.convs)))}
 
@@ -127,16 +137,16 @@ class HomogeneousNetwork(BuiltInNetwork):
         for depth in depths:
             conv, hops_left = self.module.convs[depth], len(self.module.convs) - 1 - depth
             block = Block.within(hops_left, batch)
-            dropout = self._dropout(derive_key(batch.key, "nodes", depth), block.input_id)
+            dropout = self._dropout(batch.key_for("nodes", depth), block.input_id)
             if (layers := self._model.linear_layers(conv, block)) is not None:
                 chain += [*layers[:-1], replace(layers[-1], relu=True, dropout=dropout)] if hops_left else layers
             else:
-                of_edges = partial(self._drop, derive_key(batch.key, "edges", depth)) if dropout else None
+                of_edges = partial(self._drop, batch.key_for("edges", depth)) if dropout else None
                 x = self._model.sampled_layer(conv, x, block, of_edges)
                 x = relu_dropout_(x, dropout) if hops_left else x
         return run_layers(x, chain) if chain else x
 
-    def _drop(self, key: int, x: Tensor, ids: Tensor) -> Tensor:
+    def _drop(self, key: int | Tensor, x: Tensor, ids: Tensor) -> Tensor:
         return x * dropout_mask(ids, x.shape[1], self.module.dropout.p, key).to(x.dtype)
 
 
@@ -147,8 +157,8 @@ class DeepNetwork(HomogeneousNetwork):
         for depth in depths:
             conv, hops_left = self.module.convs[depth], len(self.module.convs) - 1 - depth
             block = Block.within(hops_left, batch)
-            dropout = self._dropout(derive_key(batch.key, "nodes", depth), block.input_id)
-            of_edges = partial(self._drop, derive_key(batch.key, "edges", depth)) if dropout else None
+            dropout = self._dropout(batch.key_for("nodes", depth), block.input_id)
+            of_edges = partial(self._drop, batch.key_for("edges", depth)) if dropout else None
             x = _skip_and_norm(self.module, depth, x, self._model.sampled_layer(conv, x, block, of_edges))
             x = relu_dropout_(x, dropout) if hops_left else x
         return x
@@ -171,7 +181,7 @@ class LightGcnNetwork(BuiltInNetwork):
             x = self._layer(x, norms, batch, layers - 1 - depth)
             for at, nodes in enumerate(batch.nodes):
                 ids = nodes.input_id[: len(x[at])] * len(x) + at
-                if dropout := self._dropout(derive_key(batch.key, "nodes", depth), ids):
+                if dropout := self._dropout(batch.key_for("nodes", depth), ids):
                     x[at] = x[at] * dropout.mask(slice(None), x[at].shape[1])
             total = {at: rows + x[at][: len(rows)] for at, rows in total.items()}
         out = {at: rows / (layers + 1) for at, rows in total.items()}
@@ -209,7 +219,7 @@ class HeterogeneousNetwork(BuiltInNetwork):
             out = layer.convolution.sampled_layer(layer, x, batch, len(module.layers) - 1 - depth)
             out = [_skip_and_norm(layer, node_type, x[node_type], h) for node_type, h in enumerate(out)]
             x = [
-                relu_dropout_(h, self._dropout(derive_key(batch.key, "nodes", depth, node_type), nodes.input_id))
+                relu_dropout_(h, self._dropout(batch.key_for("nodes", depth, node_type), nodes.input_id))
                 for node_type, (h, nodes) in enumerate(zip(out, batch.nodes, strict=True))
             ]
         outputs = zip(self.dims.wanted, module.outputs, strict=True)

@@ -40,6 +40,7 @@ if __name__ == "__main__":
     ops.claim(narrow, wide, narrow, 0, narrow, 0)
     ops.relabel(narrow, *ops.rank(narrow, narrow, 0), narrow, 0, 1, 1)
     ops.dropout_mask(wide, 1, 0.5, 1)
+    ops.dropout_mask(wide, 1, 0.5, wide[1])
     real = torch.zeros(4)
     for stored, dtype in ((torch.half, torch.float32), (torch.bfloat16, torch.bfloat16)):
         x = torch.zeros(4, 256, dtype=dtype)

@@ -129,5 +129,6 @@ def test_dropout(triton, width, p):
     ids, x, key = torch.arange(20, device=DEVICE) * 7919 << 28, torch.randn(20, width, device=DEVICE), 2**62 + 11
     x[3, 0] = torch.nan
     assert torch.equal(triton.dropout_mask(ids, width, p, key), TORCH.dropout_mask(ids, width, p, key))
-    found, expected = (ops.relu_dropout_(x.clone(), ids, p, key) for ops in (triton, TORCH))
+    stored = torch.tensor(key, device=DEVICE)
+    found, expected = triton.relu_dropout_(x.clone(), ids, p, stored), TORCH.relu_dropout_(x.clone(), ids, p, key)
     torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)

@@ -30,6 +30,17 @@ CPU = torch.device("cpu")
 FAN_OUTS = [-1, 0, 1, 2, 5, 15, 32, 33, 40, 64, 65, 90]
 
 
+def own_steps(kind):
+    return {"import": "tests.support.trimmed_models:steps", "args": {"kind": kind}}
+
+
+REPLAYED = {name: {"name": name, "hidden": 8, "dropout": 0.3} for name in ("sage", "gcn", "gin", "gat", "gatv2")}
+REPLAYED["deep"] = REPLAYED["sage"] | {"norm": "layer", "residual": True}
+REPLAYED["residual"] = {"import": "tests.support.trimmed_models:Residual", "args": {"dropout": 0.3}}
+REPLAYED["own gcn"] = own_steps("gcn")
+"""Models of three layers whose steps a GPU replays."""
+
+
 def triton_ops(tile=2**14):
     """Return the kernels for Triton's interpreter. It is faster with large tiles, and takes one thread at a time."""
     if not os.environ.get("TRITON_INTERPRET"):

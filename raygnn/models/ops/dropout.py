@@ -19,7 +19,7 @@ class Dropout:
     """Dropout with probability `p`, for rows that have these `ids`."""
 
     p: float
-    key: int
+    key: int | Tensor
     ids: Tensor
 
     @property
@@ -60,12 +60,12 @@ class _ReluDropout(torch.autograd.Function):
         return torch.ops.aten.threshold_backward(grads[0], ctx.saved_tensors[0], 0).mul_(ctx.scale), None
 
 
-def dropout_mask(ids: Tensor, width: int, p: float, key: int) -> Tensor:
+def dropout_mask(ids: Tensor, width: int, p: float, key: int | Tensor) -> Tensor:
     """Return a mask with a row for each id. Each entry is 0 with probability `p`, and `1 / (1 - p)` otherwise."""
     if not uses_numba(ids.device):
         return ops_for(ids.device).call(TorchOps.dropout_mask, ids, width, p, key)
     mask = torch.empty(len(ids), width)
-    _fill(ids.numpy(), key, dropout_threshold(p), np.float32(1 / (1 - p)), mask.numpy())
+    _fill(ids.numpy(), int(key), dropout_threshold(p), np.float32(1 / (1 - p)), mask.numpy())
     return mask
 
 

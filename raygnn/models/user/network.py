@@ -78,9 +78,14 @@ class UserNetwork(Network):
     def trial_graph(self, device: torch.device) -> TrialGraph:
         return TrialGraph(self.dims, device, self.call)
 
+    def replay_token(self) -> object | None:
+        self._forget_evaluation()
+        trimmed = self._trimmed.get(True)
+        program = None if trimmed is None or is_debugged() else trimmed.program()
+        return program if program is not None and program.is_library_code else None
+
     def forward(self, batch: Batch) -> Encoded:
-        if self.module.training and False in self._trimmed:
-            self._trimmed[False].forget()  # Training may change, as through `.data`, what evaluation's trace froze.
+        self._forget_evaluation()
         trimmed = self._trimmed.get(self.module.training)
         if trimmed is None:
             with compiled(self._compiled):
@@ -165,8 +170,14 @@ class UserNetwork(Network):
             out = self.module(*args, **kwargs)
         return self.by_type(out, batch, hops=-1)
 
+    def _forget_evaluation(self) -> None:
+        """Training may change, as through `.data`, what evaluation's trace froze."""
+        if self.module.training and False in self._trimmed:
+            self._trimmed[False].forget()
+
     def _seed(self, batch: Batch) -> None:
-        seed_generators(derive_key(batch.key, "shard", batch.shard), batch.edges[0].source.device)
+        if batch.stored_key is None:  # A model that draws from torch's generator is not captured.
+            seed_generators(derive_key(batch.key, "shard", batch.shard), batch.edges[0].source.device)
 
     @property
     def _joins_nodes(self) -> bool:

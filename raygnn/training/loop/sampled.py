@@ -35,6 +35,7 @@ from raygnn.training.data.stored_sum import SumMaker
 from raygnn.training.distributed.group import Group
 from raygnn.training.distributed.replica import Replica, average_buffers
 from raygnn.training.distributed.running_statistics import RunningStatistics
+from raygnn.training.loop.captured_network import CapturedNetwork, capture_network
 from raygnn.training.loop.steps import Candidates, Outputs, StepContext
 from raygnn.training.messages import TrainerSetup
 from raygnn.training.waits import Check
@@ -56,6 +57,7 @@ class SampledSteps:
         self._loader: Loader | None = None
         self._graph = DeviceGraph(device, needs_edges=setup.graph_on == "device")
         self._feeder: Feeder | InlineFeeder | None = None
+        self._captured: CapturedNetwork | None = None
         self._seeds_since_averaging, self._ran_out_of_memory = 0, False
         self._statistics = RunningStatistics(network) if schedule.mixes_shards and schedule.shards > 1 else None
 
@@ -126,9 +128,9 @@ class SampledSteps:
             feature_bytes=tuning.device_cache,
             degrees=self._loader.degrees and not self._loader.weighted,
         )
-        if not uses_numba(self._device):
-            self._graph.capture(self._setup.schedule, memory_budget(self._device, self._setup.device_memory) or 0)
         loader = DeviceLoader(self._loader, self._graph, self._setup, context.seeds, self._start_sampling)
+        if step_range.epochs and not uses_numba(self._device):
+            self._capture(loader)
 
         def steps() -> Iterator[Step]:
             for number, step in enumerate(step_range.steps(self._setup.schedule)):
@@ -260,6 +262,16 @@ class SampledSteps:
                 self._replica.abandon_backward()
             raise Fault(f"A trainer's device ran out of memory, so it no longer holds the graph's {freed}") from None
 
+    def _capture(self, loader: DeviceLoader) -> None:
+        """Capture what CUDA graphs can speed up. Every trainer pads its batches like the job's first, and so alike."""
+        schedule, budget = self._setup.schedule, memory_budget(self._device, self._setup.device_memory) or 0
+        self._graph.capture(schedule, budget)
+        if self._graph.needs_no_host and self._network.train().replay_token() is not None:
+            first, staging = Step("train", 0, 0), Staging(self._device, side_stream=False)
+            with self._surviving_out_of_memory():
+                example = loader.load(first, schedule.shards_of(first, 0, 1)[0], staging).batch
+            self._captured = capture_network(self._network, example, self._precision, budget)
+
     def _candidate_steps(self, step: Step, node_type: int) -> Iterator[Step]:
         before = self._context.seeds.time_of_candidates(step)
         steps = self._setup.schedule.steps(node_split(node_type))
@@ -268,14 +280,17 @@ class SampledSteps:
     def _stop_feeding(self) -> None:
         if self._feeder is not None:
             self._feeder.stop()
-        self._feeder = None
+        self._feeder = self._captured = None
 
     def _shards(self, step: Step) -> list[int]:
         return self._setup.schedule.shards_of(step, self._group.rank, self._group.size)
 
     def _loss(self, batch: Batch) -> Tensor:
-        with self._precision():
-            encoded = self._network(batch)
+        if self._captured is not None and self._captured.takes(batch):
+            encoded = self._captured(batch)
+        else:
+            with self._precision():
+                encoded = self._network(batch)
         assert batch.seeds is not None
         return self._task.training_loss(encoded, batch.seeds)
 

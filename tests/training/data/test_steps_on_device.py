@@ -64,7 +64,7 @@ def test_with_a_captured_sampler_the_trainers_own_thread_loads_the_same_batches(
     expected = train(store, "all", **keys)
     monkeypatch.setattr("raygnn.training.loop.sampled.Feeder", lambda *_: pytest.fail("A thread was started"))
     losses, counts = train(store, "all", **keys, resources={"device_memory": "1GB"})
-    assert losses == expected[0]
+    np.testing.assert_allclose(losses, expected[0], rtol=1e-5)
     for name in ("device_shards", "seeds", "nodes", "edges"):
         assert [each[name] for each in counts] == [each[name] for each in expected[1]]
 

@@ -14,7 +14,6 @@ from raygnn.models.traits import NeededRows
 from raygnn.models.user.trimming.layers import Deferred, LayerInputs, chained, computed, fused
 from raygnn.models.user.trimming.program import LayerCall, Operation, Program
 from raygnn.models.user.trimming.subgraph import Subgraph, dense, edge_index_of, first_rows
-from raygnn.sampling.kernels import derive_key
 
 
 class Evaluation:
@@ -55,7 +54,7 @@ class Evaluation:
         if kind == "relu" and waiting:
             return replace(waiting, relu=True)
         if kind == "dropout" and is_by_node:
-            key = derive_key(self._subgraph.batch.key, "nodes", operation.number)
+            key = self._subgraph.batch.key_for("nodes", operation.number)
             dropout = self._dropout(rate, key, self._subgraph.ids(rows.type_index, rows.hops))
             if waiting and waiting.relu and waiting.dropout is None and rate < 1:
                 return replace(waiting, dropout=dropout)
@@ -102,7 +101,7 @@ class Evaluation:
             return operation.module(pair, *fx.node.map_arg(node.args[1:], value), **fx.node.map_arg(node.kwargs, value))
 
         def dropout(rate: float, shares: Tensor, ids: Tensor) -> Tensor:
-            keyed = self._dropout(rate, derive_key(self._subgraph.batch.key, "edges", operation.number), ids)
+            keyed = self._dropout(rate, self._subgraph.batch.key_for("edges", operation.number), ids)
             return drop_rows(shares, rate, partial(keyed.mask, slice(None)))
 
         target = None if call.target is call.source else self._rows(call.target, hops)

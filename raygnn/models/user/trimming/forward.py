@@ -1,5 +1,7 @@
 """`TrimmedForward`: what a trainer calls in place of a user's `forward`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -31,18 +33,31 @@ class TrimmedForward:
         It must if it now does something else than was checked. It also must if an operation fails, so that the error
         has the user's own lines in its traceback.
         """
+        if (program := self.program()) is None:
+            return None
+        with self._noting_failure():
+            return Evaluation(program, self._plan.needed, Subgraph(batch, self._call, self._dims)).run()
+        return None
+
+    def program(self) -> Program | None:
+        """Return the trace of the module as it is now, or None if the module itself must run."""
         self.obstacle = None
-        try:
+        with self._noting_failure():
             if self._program is None or not self._program.is_current:
                 if any(hook_tables(self._module).values()):
                     return None
                 self._program = without_breakpoints(self._traced)
-            return Evaluation(self._program, self._plan.needed, Subgraph(batch, self._call, self._dims)).run()
+            return self._program
+        return None
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             self.obstacle = str(error) if isinstance(error, NotLayerwise) else f"it raises {type(error).__name__}"
-            return None
 
     def forget(self) -> None:
         """Have the next call trace the module again."""

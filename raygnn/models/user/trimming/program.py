@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -27,6 +28,7 @@ _KINDS: dict[Any, Kind] = {
     nn.Identity: "identity",
 }
 _MOVES = "to", "long", "contiguous"  # These leave an `edge_index` as it is given.
+_LIBRARIES = {"torch", "torch_geometric", "builtins", "_operator", "math"}
 _MOST_COMPARED = 1000  # values of a buffer
 
 
@@ -119,6 +121,14 @@ class Program:
             for each in self.operations
         )
         return *lines, str(self.returned)
+
+    @cached_property
+    def is_library_code(self) -> bool:
+        """Whether running it calls none of the user's own code, and only such layers as are fused."""
+        parts = [type(part) for each in self.operations if each.module is not None for part in each.module.modules()]
+        parts += [each.node.target for each in self.operations if each.node.op == "call_function"]
+        packages = {str(getattr(each, "__module__", None)).partition(".")[0] for each in parts}
+        return packages <= _LIBRARIES and all(each.call.can_fuse for each in self.operations if each.call)
 
     @property
     def is_current(self) -> bool:

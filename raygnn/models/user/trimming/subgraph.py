@@ -8,13 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raygnn.models.batch import Batch, EdgeBatch, Features, NodeBatch, SparseFeatures
+from raygnn.models.batch import Batch, EdgeBatch, Features, NodeBatch, SparseFeatures, last_hop_ids
 from raygnn.models.dims import ModelDims
 from raygnn.models.ops.block import Block
 from raygnn.models.traits import Call, NeededRows, Part
 from raygnn.models.user.calling import NODE_PARTS, values_in
-
-_SHARD_BITS = 24
 
 
 class Subgraph:
@@ -97,8 +95,8 @@ def edge_index_of(block: Block) -> Tensor:
 
 
 def _ids(nodes: NodeBatch, count: int, shard: int) -> Tensor:
-    """A batch lacks the input ids of its last hop, so those nodes get negative ones, from their shard and position."""
+    """Return the ids by which dropout is drawn for the first `count` nodes."""
     if count <= len(nodes.input_id):
         return nodes.input_id[:count]
     positions = torch.arange(len(nodes.input_id), count, device=nodes.input_id.device)
-    return torch.cat([nodes.input_id, -1 - (shard << _SHARD_BITS) - positions])
+    return torch.cat([nodes.input_id, last_hop_ids(positions, shard)])

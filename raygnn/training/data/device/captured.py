@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.device_ops.graphs import capture
 from raygnn.device_ops.with_torch import UNSEEN, Drawn, TorchOps
 from raygnn.graph.format.manifest import Manifest
 from raygnn.models.batch import EdgeBatch
@@ -59,14 +60,8 @@ class CapturedSampler:
         self._fan_outs = [_by_edge_type(held.manifest, each) for each in fan_outs]
         self._room = [seeds.get(at, 0) for at in range(len(held.tables))]
         self._inputs = torch.from_numpy(self.inputs({}, 0)).to(held.tables[0].device)
-        self._outputs, self._graph = self._sample(), None  # Triton compiles here, which it cannot during a capture.
-        if self._inputs.is_cuda:
-            self._graph = torch.cuda.CUDAGraph()
-            self._graph.capture_begin(capture_error_mode="thread_local")  # NCCL's threads go on calling CUDA.
-            try:
-                self._outputs = self._sample()
-            finally:
-                self._graph.capture_end()
+        self._run()  # Triton compiles here, which it cannot during a capture.
+        self._replay = capture(self._run).replay if self._inputs.is_cuda else None
 
     def inputs(self, seeds: Mapping[int, np.ndarray], key: int) -> np.ndarray:
         """Return what `start` needs on the device: each edge type's key, and each type's distinct seeds, padded."""
@@ -80,10 +75,7 @@ class CapturedSampler:
     def start(self, inputs: Tensor) -> Callable[[], tuple[list[DeviceNodes], list[EdgeBatch]]]:
         """Queue the sampling. Return the function that waits for the subgraph, to be called before the next start."""
         self._inputs.copy_(inputs)
-        if self._graph is None:
-            self._outputs = self._sample()
-        else:
-            self._graph.replay()
+        (self._replay or self._run)()
         return partial(self._unpadded, start_to_host(self._outputs[2]))
 
     def _unpadded(self, counts: Callable[[], list[int]]) -> tuple[list[DeviceNodes], list[EdgeBatch]]:
@@ -99,6 +91,9 @@ class CapturedSampler:
             columns = [] if position is None else adjacency.columns(position[: ends[-1]])
             edges.append(EdgeBatch(*arrays, kind.source_type, kind.target_type, *columns))
         return nodes, edges
+
+    def _run(self) -> None:
+        self._outputs = self._sample()
 
     def _sample(self) -> tuple[list[tuple[Tensor, Tensor]], list[tuple[Tensor, Tensor, Tensor, Tensor | None]], Tensor]:
         """Return each type's padded arrays, and the numbers of nodes and then of edges, by type and hop."""
