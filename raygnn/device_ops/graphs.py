@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+_refused: list[torch.cuda.CUDAGraph] = []  # They are never freed, since torch's allocator still points to them.
+
 
 def capture(launch: Callable[[], None], pool: Any = None) -> torch.cuda.CUDAGraph:
     """Capture `launch`, which must have run before and must not wait for the device. Nothing is computed meanwhile.
@@ -17,5 +19,18 @@ def capture(launch: Callable[[], None], pool: Any = None) -> torch.cuda.CUDAGrap
     try:
         launch()
     finally:
-        graph.capture_end()
+        _end(graph)
     return graph
+
+
+def _end(graph: torch.cuda.CUDAGraph) -> None:
+    """If CUDA has refused the capture, torch's generator is unusable until another capture has ended."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _refused.append(graph)
+        other = torch.cuda.CUDAGraph()
+        other.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device="cuda")
+        other.capture_end()
+        raise

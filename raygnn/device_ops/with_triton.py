@@ -81,7 +81,7 @@ class TritonOps(TorchOps):
     ) -> Tensor:
         (sources, width), (targets, joined) = out.shape, gradient.shape
         tensors = gradient, *transposed(indptr, source, sources), edge_weight, scale, own_weight, activation, out
-        numbers, parts = (sources, targets, factor), joined // width
+        numbers, parts = (sources, targets, factor), joined // max(1, width)
         self._over_rows(sum_kernels.layer_inputs_gradient, sources, width, *tensors, *numbers, PARTS=parts)
         return out
 

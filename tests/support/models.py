@@ -24,6 +24,17 @@ class Net(torch.nn.Module):
         return self.second(x, edge_index).log_softmax(dim=1)
 
 
+class Stacked(Net):
+    """Autograd gives both of its biases one gradient tensor."""
+
+    def __init__(self, out_channels):
+        super().__init__(out_channels)
+        self.one, self.other = (torch.nn.Parameter(torch.zeros(out_channels)) for _ in range(2))
+
+    def forward(self, x, edge_index):
+        return super().forward(x, edge_index) + torch.stack([self.one, self.other]).sum(0)
+
+
 class Stateful(torch.nn.Module):
     def __init__(self, in_channels, out_channels):
         super().__init__()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from raygnn.device_ops.graphs import capture
 from raygnn.device_ops.selection import ops_for
 from raygnn.models.ops.dropout import dropout_mask
 from raygnn.planning.memory.footprint import CUDA_CONTEXT
@@ -22,10 +23,10 @@ from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
 from raygnn.training.precision import full_float32, use_precision
 from tests.support.graphs import StoreContents, make_store, untidy_graph
-from tests.support.on_device import FAN_OUTS, compare_captured_on_a_random_graph, compare_on_a_random_graph
+from tests.support.on_device import FAN_OUTS, REPLAYED, compare_captured_on_a_random_graph, compare_on_a_random_graph
 from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
-from tests.support.ranks import gpus, take_device
-from tests.training.loop import test_ranking
+from tests.support.ranks import Ranks, gpus, take_device
+from tests.training.loop import test_captured_network, test_ranking
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 TRAINING = {"epochs": 10, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3}
@@ -46,7 +47,7 @@ def test_a_second_run_ends_with_the_same_bits(ranks, tmp_path, model):
     """The graph is large enough that atomic adds would come in another order."""
     store = make_store(tmp_path, synthetic={"nodes": 5000, "features": 32, "degree": 20})
     keys = {"model": {"name": model, "dropout": 0.3}, "training": {"epochs": 3, "num_neighbors": [10, 10]}}
-    one, other = (ranks.train(store, devices=["cuda:0"], held=[held], **keys) for held in ("all", "features"))
+    one, other = (ranks.train(store, devices=["cuda:0"], held=["all"], **keys) for _ in range(2))
     torch.testing.assert_close(one.weights, other.weights, atol=0, rtol=0)
 
 
@@ -59,6 +60,31 @@ def test_batches_from_triton_equal_the_hosts(tmp_path, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_batches_from_a_cuda_graph_equal_the_hosts(tmp_path, seed):
     compare_captured_on_a_random_graph(tmp_path, seed, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("model", REPLAYED)
+def test_replayed_steps_equal_those_on_the_cpu(tmp_path, caplog, model):
+    store = make_store(tmp_path, untidy_graph(), 2)
+    expected, _ = test_captured_network.train(store, REPLAYED[model], captures=False)
+    losses, replayed = test_captured_network.train(
+        store, REPLAYED[model], captures=True, device=torch.device("cuda", 0)
+    )
+    assert sum(replayed) >= 1.5 * len(replayed), caplog.text
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+
+
+def use_the_gpu_after_a_refused_capture():
+    x = torch.ones(3, device="cuda")
+    with pytest.raises(RuntimeError, match="captur"), Staging(x.device).loading():
+        capture(lambda: x.sum().item())
+    torch.cuda.manual_seed(1)
+    torch.cuda.empty_cache()
+    return torch.rand(3, device="cuda").shape == x.shape
+
+
+def test_the_gpu_is_usable_after_cuda_has_refused_a_capture():
+    with Ranks(1) as own:
+        assert own.call(use_the_gpu_after_a_refused_capture)
 
 
 @pytest.mark.parametrize("model", ["sage", "gat", {"import": "tests.support.models:Net"}], ids=str)

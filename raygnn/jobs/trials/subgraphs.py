@@ -71,6 +71,9 @@ class KeepingAll(Dropout):
     def mask(self, rows: slice, width: int) -> Tensor:
         return torch.full((len(self.ids[rows]), width), self.scale)
 
+    def after_relu_(self, x: Tensor) -> None:
+        x.relu_().mul_(self.mask(slice(0, len(x)), x.shape[1]))
+
 
 class TorchKeepingAll(TorchFunctionMode):
     """A torch mode in which torch's dropout does as `KeepingAll`."""

@@ -129,11 +129,20 @@ class Replica:
                 # Autograd's own thread for a GPU would have to be woken, and then to win the GIL for each function.
                 with users_code(), torch.autograd.set_multithreading_enabled(False):
                     (loss / self._denominator).backward()
-                for parameter in self._parameters if is_whole or not last else ():
-                    if parameter.grad is None:
-                        parameter.grad = torch.zeros_like(parameter)
+                if is_whole or not last:
+                    self._complete_gradients()
                 if not last:
                     self._carry()
+
+    def _complete_gradients(self) -> None:
+        """Give every parameter a gradient of its own, as DDP's buckets do. Autograd may give several the same one."""
+        seen = set[int]()
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.data_ptr() in seen:
+                parameter.grad = parameter.grad.clone()
+            seen.add(parameter.grad.data_ptr())
 
     def _carry(self) -> None:
         for parameter in self._parameters:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from raygnn.device_ops.errors import is_out_of_memory
 from raygnn.device_ops.graphs import capture
 from raygnn.models.batch import Batch
 from raygnn.models.networks import Encoded, Network
@@ -45,17 +44,15 @@ def capture_network(network: Network, example: Batch, autocast: Autocast, budget
         if not parameters or _allocated(device) - before > min(_MOST_SAVED, _SAVED_SHARE * budget):
             return None
         expected, captured = _with_gradients(out, parameters), CapturedNetwork(network, example, autocast)
-        if not captured.takes(example):
+        if not captured.takes(example) or not all(each.isfinite().all() for each in expected):
             return None
         found = _with_gradients(captured(example)[0][: len(out)], parameters)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        return None
-    if all((one - other).norm() <= _TOLERANCE * other.norm() for one, other in zip(found, expected, strict=True)):
-        return captured
-    if all(each.isfinite().all() for each in expected):
-        _log.warning("A trainer runs its model without a CUDA graph, which is slower, since that gave another result")
+        if all((one - other).norm() <= _TOLERANCE * other.norm() for one, other in zip(found, expected, strict=True)):
+            return captured
+        problem = "that gave another result"
+    except Exception as error:  # If the model itself is at fault, its first step reports that.
+        problem = f"capturing it raised {type(error).__name__}: {error}"
+    _log.warning("A trainer runs its model without a CUDA graph, which is slower, since %s", problem)
     return None
 
 
@@ -70,7 +67,9 @@ class CapturedNetwork:
         self._device, self._all = example.edges[0].source.device, list(network.parameters())
         # DDP ties the parameters' autograd nodes to the compute stream, which a capture must not touch.
         named = network.named_parameters() if self._device.type == "cuda" else ()
-        self._aliases = {name: nn.Parameter(each.detach(), each.requires_grad) for name, each in named}
+        self._aliases: dict[str, Tensor] = {
+            name: nn.Parameter(each.detach(), each.requires_grad) for name, each in named
+        }
         self._parameters, self._inputs = (
             [each for each in given if each.requires_grad] for given in (self._all, self._aliases.values() or self._all)
         )
@@ -116,7 +115,8 @@ class CapturedNetwork:
                 warned.clear()
                 self._forward()
                 self._backward()
-            if warned or not torch.equal(state, _generator_state(self._device)):
+            is_hindered = any(word in str(each.message) for each in warned for word in ("synchroniz", "untrimmed"))
+            if is_hindered or not torch.equal(state, _generator_state(self._device)):
                 return False
             if on_gpu:
                 forward = capture(self._forward)

@@ -48,12 +48,16 @@ def test_the_gpus_path_gives_the_cpus_losses(store, monkeypatch, kernels):
     assert (ops.unchecked is triton) == ("triton_launches" in counts[-1]) == (kernels == "triton")
 
 
-def test_a_lone_trainer_that_skips_ddps_buckets_gives_unused_parameters_zeros_as_ddp_does(store, monkeypatch):
-    compute_as_on_a_gpu(monkeypatch, None)
-    setup = setup_for(store, **SMALL | {"model": {"import": "tests.support.models:Net"}})
-    with generation(trainer := Trainer(setup, CPU, "127.0.0.1"), store, setup, "all"):
-        epoch(trainer, 0)
-    assert torch.equal(trainer.network.module.unused.weight.grad, torch.zeros(2, 2))
+def test_a_lone_trainer_that_skips_ddps_buckets_gets_the_gradients_that_they_would_hold(store, monkeypatch):
+    """An unused parameter has zeros, and a gradient that autograd gives to two parameters is clipped once."""
+    model, training = {"import": "tests.support.models:Stacked"}, SMALL["training"] | {"clip_grad_norm": 0.01}
+    setup, found = setup_for(store, model=model, training=training), []
+    for _ in range(2):
+        with generation(trainer := Trainer(setup, CPU, "127.0.0.1"), store, setup, "all"):
+            epoch(trainer, 0)
+        found.append([each.grad for each in trainer.network.parameters()])
+        compute_as_on_a_gpu(monkeypatch, None)
+    torch.testing.assert_close(*found, atol=1e-7, rtol=1e-4)
 
 
 @pytest.mark.parametrize("model", ["sage", "gcn"])

@@ -18,13 +18,13 @@ def store(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("store"), untidy_graph(), 2)
 
 
-def train(store, model, *, captures, between=lambda trainer: None):
+def train(store, model, *, captures, between=lambda trainer: None, device=CPU):
     """Return each step's loss, and how many of its shards were replayed. A CPU captures only with `device_memory`."""
-    resources = {"device_memory": "1GB"} if captures else {}
+    resources = {"device_memory": "1GB"} if captures and device == CPU else {}
     setup, reports = setup_for(store, model=model | {"layers": 3}, training=TRAINING, resources=resources), []
     with pytest.MonkeyPatch.context() as patch:
         compute_as_on_a_gpu(patch, None)
-        with generation(trainer := Trainer(setup, CPU, "127.0.0.1"), store, setup, "all"):
+        with generation(trainer := Trainer(setup, device, "127.0.0.1"), store, setup, "all"):
             for epoch in range(2):
                 reports += map(trainer.learn, setup.schedule.steps("train", epoch))
                 for step in setup.schedule.steps("val"):

@@ -125,7 +125,8 @@ class Program:
     @cached_property
     def is_library_code(self) -> bool:
         """Whether running it calls none of the user's own code, and only such layers as are fused."""
-        parts = [type(part) for each in self.operations if each.module is not None for part in each.module.modules()]
+        modules = [each.module for each in self.operations if each.module is not None]
+        parts: list[Any] = [type(part) for module in modules for part in module.modules()]
         parts += [each.node.target for each in self.operations if each.node.op == "call_function"]
         packages = {str(getattr(each, "__module__", None)).partition(".")[0] for each in parts}
         return packages <= _LIBRARIES and all(each.call.can_fuse for each in self.operations if each.call)
