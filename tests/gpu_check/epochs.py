@@ -83,7 +83,8 @@ def train(store, *overrides):
             phases.update(
                 {name: round(1000 * s / event["steps"], 3) for name, s in event["ranks"][0]["seconds"].items()}
             )
-            report(step_ms_by_phase=phases)
+            replayed = event["ranks"][0]["counts"].get("replayed_shards", 0) / event["steps"]
+            report(step_ms_by_phase=phases, replayed_share=round(replayed, 3))
 
     result = run(store, overrides, listen).result
     report(plan=result["plan"], precision=result["precision"], test=result["metrics"]["test"])

@@ -205,10 +205,14 @@ def values_in(batch: Batch, call: Call, dims: ModelDims) -> Callable[[Part], Any
         values = of_each_type(part)
         return {key: values[at] for at, key in types_given(part, call, dims).items()}
 
+    def in_one_graph(part: Part) -> Tensor:
+        """A function that called itself would be a reference cycle, and keep the batch until the collector ran."""
+        if part != "adj_t":
+            return joined(part)
+        weight = joined("edge_weight") if any(dims.edge_weights) else None
+        return _adj_t(joined("edge_index"), weight, sum(counts), sum(counts))
+
     def joined(part: Part) -> Tensor:
-        if part == "adj_t":
-            weight = joined("edge_weight") if any(dims.edge_weights) else None
-            return _adj_t(joined("edge_index"), weight, sum(counts), sum(counts))
         values, first = of_each_type(part), list(accumulate(counts, initial=0))
         if len(values) == 1 and (len(counts) == 1 or part != "edge_index"):
             return values[0]
@@ -220,7 +224,7 @@ def values_in(batch: Batch, call: Call, dims: ModelDims) -> Callable[[Part], Any
             values = [torch.ones(len(edges.source), device=device) if each is None else each for each, edges in pairs]
         return torch.cat(values)
 
-    return cache(by_type if call.by_type else joined)
+    return cache(by_type if call.by_type else in_one_graph)
 
 
 class PlainCall(nn.Module):

@@ -121,6 +121,7 @@ class CapturedNetwork:
             if on_gpu:
                 forward = capture(self._forward)
                 self._graphs = [forward, capture(self._backward, forward.pool())]
+                torch.cuda.empty_cache()  # No other stream could use what the rehearsal has left.
         return True
 
     @torch.enable_grad()
@@ -148,7 +149,8 @@ class _Replay(torch.autograd.Function):
 def _with_gradients(out: Tensor, parameters: list[nn.Parameter]) -> tuple[Tensor, Tensor]:
     """Return the outputs, and the gradients of an arbitrary weighted sum of them."""
     weights = torch.arange(out.numel(), device=out.device).cos().view_as(out).to(out.dtype)
-    gradients = torch.autograd.grad(out, parameters, weights, allow_unused=True, materialize_grads=True)
+    with torch.autograd.set_multithreading_enabled(False):
+        gradients = torch.autograd.grad(out, parameters, weights, allow_unused=True, materialize_grads=True)
     return out.detach().float(), torch.cat([each.flatten().float() for each in gradients])
 
 

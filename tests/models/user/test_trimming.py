@@ -1,6 +1,8 @@
 """A user's module that computes only the rows that are needed gives what it does on the whole sampled subgraph."""
 
+import gc
 import re
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -231,6 +233,19 @@ def test_an_error_shows_the_users_own_line(store_of):
     network, batch, _ = network_and_batch(store_of("integers"), own("Looking", "own_models", rows=2), run=False)
     with pytest.raises(ModelError, match=r"(?s)self\.table\(x\[:, 0\]\).*IndexError"):
         network(batch)
+
+
+def test_a_batch_is_freed_without_the_garbage_collector(store_of):
+    network, batch, _ = network_and_batch(store_of("dense"), own("Residual"))
+    gc.disable()
+    try:
+        for forward in (network.train(), network.untrimmed):
+            forward(copy := replace(batch))
+            left = weakref.ref(copy)
+            del copy
+            assert left() is None
+    finally:
+        gc.enable()
 
 
 def test_dropout_keeps_its_rate_in_the_last_hop_and_depends_only_on_the_step(store_of):
