@@ -12,7 +12,7 @@ PIECE_BYTES = 32 * MB
 """A trainer reads the graph in pieces that take about this much host memory."""
 _DRAW_BYTES = 64  # to sample one neighbour
 _RANKING_BYTES = 24  # for each node, while the rows to cache are chosen
-_GPU_SLACK = 0.2  # The estimates for CUDA have not been measured.
+_GPU_SLACK = 0.2  # for the allocator's spare blocks, and for CUDA graphs
 _SHARE_BESIDE_UNKNOWN_MODEL = 0.5  # of the memory that the model is not expected to need
 
 

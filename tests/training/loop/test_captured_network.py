@@ -47,6 +47,20 @@ def test_padding_changes_no_loss(store, model):
     assert sum(replayed) >= 1.5 * len(replayed) and replayed[-1] == 2, "The last step of an epoch has fewer seeds"
 
 
+def test_a_later_generation_pads_alike_and_so_gives_the_same_bits(store, monkeypatch):
+    expected, _ = train(store, REPLAYED["sage"], captures=True)
+    compute_as_on_a_gpu(monkeypatch, None)
+    setup = setup_for(
+        store, model=REPLAYED["sage"] | {"layers": 3}, training=TRAINING, resources={"device_memory": "1GB"}
+    )
+    trainer, reports = Trainer(setup, CPU, "127.0.0.1"), []
+    for epoch in range(2):
+        with generation(trainer, store, setup, "all", epoch):
+            reports += map(trainer.learn, setup.schedule.steps("train", epoch))
+    assert [each.metric_states[0].mean_loss for each in reports] == expected
+    assert reports[-1].usage.counts["replayed_shards"] == 2
+
+
 def test_a_batch_that_has_no_room_runs_as_it_is(store, monkeypatch):
     monkeypatch.setattr(padding, "_DEVIATIONS", 0)
     replayed = replayed_shards(store, REPLAYED["sage"])
