@@ -58,7 +58,7 @@ class Network(nn.Module):
         """Return None unless a CUDA graph of one training step can stand for others, as long as the token is the same.
 
         That needs a network whose rows depend only on their neighbours, and whose Python code has no effects. Call it
-        in training mode, and before each step that is replayed.
+        in training mode, and before each step that is replayed. The token keeps alive any constants that a step reads.
         """
         return None
 

@@ -64,9 +64,10 @@ class CapturedNetwork:
 
     def __init__(self, network: Network, example: Batch, autocast: Autocast) -> None:
         self._network, self._autocast, self._padding = network, autocast, Padding(example)
+        self._module = _WithToken(network)
         self._device, self._all = example.edges[0].source.device, list(network.parameters())
         # DDP ties the parameters' autograd nodes to the compute stream, which a capture must not touch.
-        named = network.named_parameters() if self._device.type == "cuda" else ()
+        named = self._module.named_parameters() if self._device.type == "cuda" else ()
         self._aliases: dict[str, Tensor] = {
             name: nn.Parameter(each.detach(), each.requires_grad) for name, each in named
         }
@@ -127,11 +128,22 @@ class CapturedNetwork:
     @torch.enable_grad()
     def _forward(self) -> None:
         with self._autocast():
-            self._out = torch.func.functional_call(self._network, self._aliases, (self._padding.padded(),))[0]
+            self._out, self._trace = torch.func.functional_call(self._module, self._aliases, (self._padding.padded(),))
 
     def _backward(self) -> None:
         with torch.autograd.set_multithreading_enabled(False):
             self._gradients = torch.autograd.grad(self._out, self._inputs, self._out_gradient, allow_unused=True)
+
+
+class _WithToken(nn.Module):
+    """Also returns the token under the aliases. That of a user's model is a trace, whose constants the graphs read."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: Batch) -> tuple[Tensor, object]:
+        return self.network(batch)[0], self.network.replay_token()
 
 
 class _Replay(torch.autograd.Function):
