@@ -68,7 +68,10 @@ def test_facebook_is_cut_about_as_well_as_by_metis(tmp_path, real_graphs):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_edges_or_features(tmp_path):
+def test_memory_does_not_grow_with_edges_or_features(tmp_path, monkeypatch):
+    # Otherwise glibc keeps tens of megabytes of freed blocks, as many as the threads' timing happens to leave.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
+
     def peak_mb(degree, features):
         graph = {"synthetic": {"nodes": 100_000, "degree": degree, "features": features}, "partitions": 2}
         code = (
