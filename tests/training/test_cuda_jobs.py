@@ -9,6 +9,7 @@ import raygnn
 from raygnn.device_ops.selection import ops_for
 from tests.support import messages, triples
 from tests.support.graphs import save_arrays, untidy_graph
+from tests.support.on_device import own_steps
 from tests.support.shops import LINKS, shop
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
@@ -18,17 +19,12 @@ SMALL, SHARED = (
 )
 EMBEDDED = SMALL | {"embeddings": 4}
 
-
-def own(kind):
-    return {"import": "tests.support.trimmed_models:steps", "args": {"kind": kind}, "layers": 2}
-
-
 CASES = {
     "deep": ("plain", {"model": SMALL | {"norm": "layer", "residual": True}}),
     "stored sum": ("plain", {"model": SMALL, "training": {"num_neighbors": [3, -1]}}),
     "labor": ("plain", {"model": SMALL, "training": {"sampling": "labor"}}),
-    "own sums": ("plain", {"model": own("sums") | {"layers": 3}, "training": {"num_neighbors": [3, 2, 2]}}),
-    "own attention": ("plain", {"model": own("attention")}),
+    "own sums": ("plain", {"model": own_steps("sums") | {"layers": 3}, "training": {"num_neighbors": [3, 2, 2]}}),
+    "own attention": ("plain", {"model": own_steps("attention") | {"layers": 2}}),
     "own, untrimmed": (
         "plain",
         {"model": {"import": "tests.support.models:Stateful"}, "training": {"num_neighbors": [3]}},

@@ -160,7 +160,7 @@ def measure_workload(
         features = sum(manifest.partition_files(index).values()) - structure - known
         sizes.append(PartitionSize(structure, features, nodes, known * links[index] // max(1, sum(links))))
     if not isinstance(store, Path) or not samples:
-        seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards) * samples
+        seeds = schedule.largest_shard * samples
         seeds = schedule.nodes_for(seeds) if manifest.targets.edges else seeds
         fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
         guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs, schedule.sampler)

@@ -197,6 +197,11 @@ class Schedule:
         """Return the number of seeds in a step."""
         return min(self.batch_size, self.sizes[step.split] - step.index * self.batch_size)
 
+    @property
+    def largest_shard(self) -> int:
+        """The most seeds that a shard of any step has."""
+        return -(-min(self.batch_size, max(self.sizes.values())) // self.shards)
+
     def places(self, step: Step) -> np.ndarray:
         """Return where a step's seeds stand in a pass over their split."""
         return step.index * self.batch_size + np.arange(self.size(step))

@@ -67,8 +67,8 @@ class DeviceGraph:
         # Links hide edges, and LABOR scans whole rows. So does torch wait for the device, if it must be deterministic.
         if manifest.targets.edges or schedule.sampler.shares_sources or torch.are_deterministic_algorithms_enabled():
             return
-        count = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards)
-        seeds, most = {manifest.targets.node_type: count}, min(_MOST_SLOTS, _CAPTURED_SHARE * budget / BYTES_PER_SLOT)
+        seeds = {manifest.targets.node_type: schedule.largest_shard}
+        most = min(_MOST_SLOTS, _CAPTURED_SHARE * budget / BYTES_PER_SLOT)
         training, validation = (schedule.fan_outs(Step("train", 0, epoch)) for epoch in (0, None))
         staging = Staging(self._device)  # A capture needs a side stream.
         try:
