@@ -96,6 +96,8 @@ class Execution:
         from raygnn.jobs.checks.evaluation import EvaluationSetup
         from raygnn.jobs.checks.options import faster_options
         from raygnn.jobs.session import JobSession
+        from raygnn.runs.folder.text_models import text_model_files
+        from raygnn.sources.trained import TrainedGraph
 
         spec, folder, events = self._spec, self._folder, self._events
         resumes = folder.resumes
@@ -136,6 +138,7 @@ class Execution:
             with giving_up(f"Could not write to {folder.location}"):
                 folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)
                 folder.describe_model(settings, graph=graph, inference=self._inference)
+            folder.text_models = text_model_files(TrainedGraph.of(manifest))
             events.notify("run_folder", path=str(folder.location))
             events.say(f"The run folder is {folder.location}")
             checkpoints = folder.checkpoints(spec.checkpoints.keep, manifest.assignment)

@@ -300,7 +300,7 @@ class Job:
         """
         spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
         tables = graph.edge_tables.values()
-        has_array = not (graph.store or graph.synthetic or tables or graph.ignores("edge_type"))
+        has_array = not (graph.store or graph.synthetic or graph.has_tables or graph.ignores("edge_type"))
         is_open = graph.relations == "auto" and self.warm_start is None  # Otherwise the earlier model decides.
         if is_open and (has_array or any(each.relation for each in tables)) and not self._suits_relation_column:
             graph = graph.model_copy(update={"relations": "types"})

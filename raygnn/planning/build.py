@@ -23,9 +23,7 @@ class BuildPlan:
     @classmethod
     def of(cls, spec: JobSpec, nodes: Sequence[Node], graph: Dimensions, partitions: int) -> "BuildPlan":
         mincut, resources = spec.graph.partitioner == "mincut" and partitions > 1, spec.resources
-        estimate = BuildEstimate.of(
-            graph, mincut=mincut, links=spec.task.holds_out_edges, tables=bool(spec.graph.edge_tables)
-        )
+        estimate = BuildEstimate.of(graph, mincut=mincut, links=spec.task.holds_out_edges, tables=spec.graph.has_tables)
         usable = [node.idle() for node in nodes if node.cpus >= 1 and node.matches(resources.placement.partitions)]
         counts = [
             tasks_at_once(node.budget(resources.memory_per_node), node.cores, estimate.task_memory - LIBRARY_BYTES)

@@ -88,7 +88,7 @@ class ConformingSource:
                 withhold = {group.name: group not in seeds.features for group in own}
                 hidden = [name for name, is_hidden in withhold.items() if is_hidden]
                 labels = replace(labels, edges=list(predicted), columns=hidden, withhold=withhold)
-            yield GraphInput(nodes, self._edges(steps, graph.edges, labels, notes), labels, notes)
+            yield GraphInput(nodes, self._edges(steps, graph.edges, labels, notes), labels, notes, graph.conventions)
 
     def _edges(self, steps: Steps, edge_sets: list[EdgeSet], labels: Labels, notes: list[str]) -> list[EdgeSet]:
         """Return the edge sets in the model's order.

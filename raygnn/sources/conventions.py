@@ -14,7 +14,10 @@ from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
 from raygnn.spec.tables import EdgeTable, Feature, NodeTable
 
 Conventions = dict[str, Any]
-"""Keys of the `graph` section as JSON values. A table's keys are under `nodes` or `edges`, by type."""
+"""Keys of the `graph` section as JSON values. A table's keys are under `nodes` or `edges`, by type.
+
+`database` has `graph.database.tables`, with all that was inferred.
+"""
 
 _Table = TypeVar("_Table", NodeTable, EdgeTable)
 _OF_CELLS = "na_values", "match_case", "date_order"
@@ -43,6 +46,7 @@ def conventions_of(graph: Graph, manifest: Manifest | None) -> Conventions:
         found["split"] = graph.split.model_dump(mode="json")
     if manifest is not None:
         found |= manifest.conventions if graph.store else {}
+        found |= {key: value for key, value in manifest.conventions.items() if key == "database"}
         found["both_ways"] = any(each.reverse == at for at, each in enumerate(manifest.edge_types))
         found["feature_dtype"] = feature_dtype_of(manifest) or found.get("feature_dtype", "fp32")
     return found
@@ -65,6 +69,8 @@ def with_conventions(graph: Graph, trained: Conventions) -> Graph:
     is_open = graph.undirected is None and trained.get("undirected") is None
     if is_open and trained.get("both_ways") and not (graph.ogb or graph.synthetic):  # These add reverses themselves.
         changes["undirected"] = True
+    if graph.database is not None:
+        changes |= {"database": graph.database.for_model(trained.get("database", {})), "undirected": None}
     nodes, edges = trained.get("nodes", {}), trained.get("edges", {})
     if graph.nodes is not None:
         changes["nodes"] = _table(graph.nodes, nodes.get(NODE_TYPE, {}), "graph.nodes")

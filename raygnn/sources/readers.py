@@ -25,7 +25,7 @@ def choose_source(
     Given the `trained_edges` of an earlier model, the graph gets that model's relations and reverse types.
     """
     had_relations = build_config.relation_columns or any(name.table for name in trained_edges or ())
-    if trained_edges is not None and not graph.edge_tables and not had_relations:
+    if trained_edges is not None and not graph.has_tables and not had_relations:
         graph = graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]})
     return WithDirections(_reader(graph, build_config, data, read_dataset), graph, trained_edges)
 
@@ -52,6 +52,10 @@ def _reader(graph: Graph, build_config: BuildConfig, data: Any, read_dataset: "R
         from raygnn.sources.synthetic import SyntheticGraph
 
         return SyntheticGraph(graph.synthetic, build_config.task)
+    if graph.database is not None:
+        from raygnn.sources.database.source import DatabaseSource
+
+        return DatabaseSource(graph, build_config, read_dataset)
     from raygnn.sources.tables.graph import Tables
 
     return Tables(graph, build_config, read_dataset)

@@ -140,6 +140,8 @@ def _is_encoded_alike(group: FeatureGroup, trained: FeatureGroup) -> bool:
     ours, theirs = (each.rule or Rule() for each in (group, trained))
     if (group.categories, ours.scale, ours.missing) != (trained.categories, theirs.scale, theirs.missing):
         return False
+    if group.encoder != trained.encoder:
+        return False
     found, wanted = ([*rule.fill, *rule.shift, *rule.factor] for rule in (ours, theirs))
     return len(found) == len(wanted) and np.allclose(found, wanted, atol=1e-7)
 
@@ -147,4 +149,6 @@ def _is_encoded_alike(group: FeatureGroup, trained: FeatureGroup) -> bool:
 def _kind(group: FeatureGroup) -> str:
     if group.categories is not None:
         return "a category"
+    if group.encoder is not None:
+        return f"{counted(group.width, 'feature')} by the encoding {group.encoder.kind.replace('hashed', 'category')}"
     return "a date" if group.dates else counted(group.width, "number")

@@ -152,6 +152,23 @@ def _moment(value: Any) -> Any:
     raise ValueError(f"expected a number or a date like 2024-01-31, not {value!r}")
 
 
+def duration(span: float | str) -> float:
+    """Return a number unchanged, or a span such as `30 days` or `12h` in seconds."""
+    with suppress(ValueError):
+        return float(span)
+    if match := re.fullmatch(
+        r"(\d+\.?\d*)\s*(s|min|h|d|w|(?:second|minute|hour|day|week)s?)", str(span).strip().lower()
+    ):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}[match[2][0]]
+    return math.nan
+
+
+def _duration(value: Any) -> Any:
+    if not isinstance(_not_boolean(value), int | float | str) or not 0 < duration(value) < math.inf:
+        raise ValueError(f"expected a span such as 30 days or 12 hours, or a number above 0, not {value!r}")
+    return value
+
+
 def _input_location(value: Any, info: ValidationInfo) -> Path | str:
     return location(value, _job_folder(info))
 
@@ -233,5 +250,7 @@ TablePaths = Annotated[Any, BeforeValidator(_table_paths)]
 """A table's `path`: a file, folder or glob pattern, local or in a bucket; a list of those; or an `InMemory` table."""
 Moment = Annotated[int | float | str, BeforeValidator(_moment)]
 """A point in time: a number, or a date as text."""
+Duration = Annotated[int | float | str, BeforeValidator(_duration)]
+"""A span of time: a number in the units of the times, or text with a unit."""
 InputLocation = Annotated[Path | str, BeforeValidator(_input_location)]
 OutputPath = Annotated[Path | str, BeforeValidator(lambda value: location(value, Path.cwd()))]

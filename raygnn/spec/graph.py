@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from raygnn.spec.database import Database
 from raygnn.spec.errors import suggest
 from raygnn.spec.fields import (
     AtMost,
@@ -126,7 +127,7 @@ class Split(Section):
 
 
 class Graph(Section):
-    """The `graph` section. It names one source: tables, `pyg`, `arrays`, `ogb`, `synthetic` or `store`.
+    """The `graph` section. It names one source: tables, `database`, `pyg`, `arrays`, `ogb`, `synthetic` or `store`.
 
     A graph that is passed in Python as a `Data` object needs none.
     """
@@ -135,6 +136,7 @@ class Graph(Section):
     edges: EdgeTable | None = None
     node_types: dict[_TypeName, NodeTable] | None = None
     edge_types: dict[_TypeName, EdgeTable] | None = None
+    database: Database | None = None
     pyg: PygDataset | None = None
     arrays: InputPath | None = None
     ogb: InputPath | None = None
@@ -152,6 +154,11 @@ class Graph(Section):
     partitions: Annotated[CountOrAuto, AtMost(MOST_PARTITIONS)] = "auto"
     keep_partitions: bool = False
     cache_dir: InputLocation | None = None
+
+    @property
+    def has_tables(self) -> bool:
+        """Whether the graph is read from tables, by themselves or in a database."""
+        return bool(self.edge_tables or self.database)
 
     @property
     def edge_tables(self) -> dict[str, EdgeTable]:
@@ -206,13 +213,15 @@ class Graph(Section):
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
         self._check_tables()
-        keys = "edges", "edge_types", "pyg", "arrays", "ogb", "synthetic", "store"
+        keys = "edges", "edge_types", "database", "pyg", "arrays", "ogb", "synthetic", "store"
         sources = [key for key in keys if getattr(self, key)]
         if (info.context or {}).get("graph_in_memory"):
             if sources:
                 raise KeyProblem(sources[0], "the graph is already given as a Data object. Remove this key")
         elif not sources:
-            raise ValueError("say where the graph is, with nodes and edges, pyg, arrays, ogb, synthetic or store")
+            raise ValueError(
+                "say where the graph is, with nodes and edges, database, pyg, arrays, ogb, synthetic or store"
+            )
         if len(sources) > 1:
             raise KeyProblem(sources[1], f"the graph already comes from {sources[0]}. Keep one of the two")
         for key in _FIXED_IN_A_STORE if self.store else ():
@@ -221,9 +230,13 @@ class Graph(Section):
         if (
             self.split
             and self.split.column
-            and (self.ogb or self.synthetic or (self.split.table and not (self.edge_tables or self.store)))
+            and (self.ogb or self.synthetic or (self.split.table and not (self.has_tables or self.store)))
         ):
             raise KeyProblem("split", "a split column needs a table. Give fractions instead")
+        if self.database and self.undirected is not None:
+            raise KeyProblem("undirected", "a database's foreign keys are edges in both directions. Remove this key")
+        if self.database and self.database.freeze and not (self.split and self.split.test_from is not None):
+            raise KeyProblem("database.freeze", "needs the time at which testing starts. Set graph.split.test_from")
         if self.keep_partitions and self.partitioner == "hash":
             raise KeyProblem("keep_partitions", "needs the mincut partitioner. Remove one of the two keys")
         return self

@@ -292,14 +292,20 @@ class JobSpec(Section):
             )
         graph, task = self.graph, self.task
         for key, is_unused in (
-            ("task.labels", task.labels is not None and not (graph.edge_tables or graph.store)),
-            ("task.negatives.hard", task.negatives.hard is not None and not graph.edge_tables),
+            ("task.labels", task.labels is not None and not (graph.has_tables or graph.store)),
+            ("task.negatives.hard", task.negatives.hard is not None and not graph.has_tables),
             ("graph.ignore", graph.store and graph.ignore and task.labels is None),
             ("graph.withhold", graph.store and not graph.withhold and task.labels is None),
         ):
             if is_unused:
                 problem = "was fixed when the store was written" if graph.store else "needs a graph of tables"
                 raise KeyProblem(key, f"{problem}. Remove it")
+        if task.labels and task.labels.query and not graph.database:
+            raise KeyProblem("task.labels.query", "reads the tables of graph.database. Give that, or a path instead")
+        if graph.database and task.on_edges and task.has_labels:
+            raise KeyProblem(
+                "task.name", "a database's labels are on its rows, which are nodes. Choose a task on nodes"
+            )
         if self.graph.split and self.graph.split.table and (self.task.on_edges or self.task.labels):
             raise KeyProblem("graph.split.table", "is for labels in a node table. Put the column beside the labels")
         if self.graph.keep_partitions and self.training.init_from is None:

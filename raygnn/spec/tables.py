@@ -6,12 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from raygnn.spec.fields import AtMost, InMemory, KeyProblem, Listed, Number, Positive, Section, TablePaths
+from raygnn.spec.fields import (
+    AtMost,
+    Duration,
+    InMemory,
+    KeyProblem,
+    Listed,
+    Number,
+    Positive,
+    Section,
+    TablePaths,
+    input_path,
+)
 
 MOST_WIDTH = 10_000_000  # The most features that one list may give.
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
+Query = Annotated[str, Field(pattern=r"\S", max_length=100_000)]
 Separator = Annotated[str, Field(min_length=1, max_length=8)]
 
 
@@ -81,7 +94,8 @@ class Feature(Files, NumberRules):
     column: str | None = None
     id: str | None = None
     columns: Annotated[list[str], Listed] | None = None
-    encoding: Literal["auto", "indices", "values", "number", "category", "date"] = "auto"
+    encoding: Literal["auto", "indices", "values", "number", "category", "date", "words", "text"] = "auto"
+    model: str | None = None
     width: Annotated[Positive, AtMost(MOST_WIDTH)] | None = None
     withhold: bool | None = None
     separator: Separator | None = None
@@ -98,20 +112,37 @@ class Feature(Files, NumberRules):
         is_named_so = isinstance(self.path, Path | str) and re.search(r"(?i)\.json(\.\w{2,4})?$", str(self.path))
         return bool(is_named_so) and self.id is None and self.columns is None
 
+    @property
+    def text_model(self) -> str:
+        """The model of `encoding: text`: a folder's absolute path, or a name on the Hugging Face Hub."""
+        return self.model or TEXT_MODEL
+
+    @field_validator("model")
+    @classmethod
+    def _resolve_folder(cls, given: str | None, info: ValidationInfo) -> str | None:
+        if given is None:
+            return None
+        folder = input_path(given, info)
+        return str(folder) if folder.is_dir() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", given) else given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.column is None) == (self.path is None):
             raise ValueError("a feature is either a column's name or {path: FILE}")
         of_tables = ["id", "columns", *list(Files.model_fields)[1:]]
-        fitting = ["width"] if self.is_json else of_tables if self.path else []
-        for key in (*of_tables, "width"):
-            if getattr(self, key) != Feature.model_fields[key].default and key not in fitting:
-                raise KeyProblem(
-                    key, f"applies only to a {'JSON' if key == 'width' else 'table'} file of features. Remove it"
-                )
+        for key in of_tables:
+            if getattr(self, key) != Feature.model_fields[key].default and (self.is_json or not self.path):
+                raise KeyProblem(key, "applies only to a table file of features. Remove it")
+        if self.width is not None and not self.is_json and self.encoding not in ("words", "category"):
+            raise KeyProblem("width", "applies only to a JSON file, and to the encodings words and category. Remove it")
+        if self.model is not None and self.encoding != "text":
+            raise KeyProblem("model", "goes with encoding: text. Add that, or remove this key")
+        for key in ("separator", "scale", "missing") if self.encoding in ("words", "text") else ():
+            if getattr(self, key) is not None:
+                raise KeyProblem(key, f"does not apply to encoding: {self.encoding}. Remove it")
         if self.separator is not None and self.is_json:
             raise KeyProblem("separator", "applies only to columns. Remove it")
-        encodings = ("indices", "values") if self.is_json else ("number", "category", "date")
+        encodings = ("indices", "values") if self.is_json else ("number", "category", "date", "words", "text")
         if self.encoding not in ("auto", *encodings):
             raise KeyProblem("encoding", f"is {' or '.join(encodings)} here")
         return self
@@ -129,7 +160,7 @@ class Table(Files):
 
     @model_validator(mode="after")
     def _check_path(self) -> Self:
-        if self.path is None and not isinstance(self, NodeTable):
+        if self.path is None and not isinstance(self, NodeTable) and not getattr(self, "query", None):
             raise KeyProblem("path", "is missing. Add it")
         return self
 
@@ -204,8 +235,16 @@ class LabelTable(Labelled, RefersToNodes):
     """`task.labels`: node labels in a table of their own. With a `time`, a node may have several rows."""
 
     id: str = "id"
+    query: Query | None = None
+    horizon: Duration | None = None
 
     first_columns = ("id", "label")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.query and self.path:
+            raise KeyProblem("query", "there is a path already. Keep one of the two")
+        return self
 
 
 class SplitTable(RefersToNodes):

@@ -4,7 +4,7 @@ The driver only plans the tasks and reads their summaries. Which partition each 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -91,7 +91,8 @@ def write_store(steps: Steps, done: SortedGraph, partitioner: Partitioner, parti
     node_types, node_files = partition_nodes(steps, graph.nodes, done.features, numbered)
     targets, seed_files = target_files(steps, rows, numbered)
     sizes, checksums = write_files(steps, store, edge_files | node_files | seed_files)
-    return Manifest("", node_types, edge_types, targets, sizes, graph.notes, checksums, time_range=done.time_range)
+    manifest = Manifest("", node_types, edge_types, targets, sizes, graph.notes, checksums, time_range=done.time_range)
+    return replace(manifest, conventions=dict(graph.conventions))
 
 
 def _most_dimensions(graph: GraphInput, features: list[Features]) -> Dimensions:

@@ -37,7 +37,7 @@ class StorePublisher:
     """Returns the store if it is already in `place`. Raises if `place` has something that must not be replaced."""
     say: Callable[[str], None]
     conventions: dict[str, Any] = field(default_factory=dict)
-    """The value for `Manifest.conventions`."""
+    """The job's part of `Manifest.conventions`."""
 
     def publish(self, fill: Callable[[Folder], Manifest]) -> OpenStore:
         """Write the store, unless another process already has, and open it.
@@ -49,9 +49,8 @@ class StorePublisher:
             if (found := self.find()) is not None:
                 return found
             subfolder = self._begin()
-            manifest = replace(
-                fill(place / subfolder if subfolder else place), folder=subfolder, conventions=self.conventions
-            )
+            manifest = fill(place / subfolder if subfolder else place)
+            manifest = replace(manifest, folder=subfolder, conventions=manifest.conventions | self.conventions)
             assert all(map(_OWN_FILE.fullmatch, manifest.files)), "ARRAY_FILE must match every file of a store"
             lock.confirm()
             if lock.lost:

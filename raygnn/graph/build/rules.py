@@ -32,7 +32,7 @@ def with_rules(steps: Steps, graph: GraphInput, rows: TargetRows) -> tuple[Graph
     # Types from one table share their list of features, and are fitted together.
     shared = {id(each.columns.features): each.columns.features for each in graph.edges}
     latest = cache(lambda: time_limits(steps, rows.arrays["time"], rows.split)[0] if "time" in rows.arrays else np.inf)
-    tasks = [_node_tasks(steps, each, at, rows) for at, each in enumerate(graph.nodes)]
+    tasks = [_node_tasks(steps, each, at, rows, latest) for at, each in enumerate(graph.nodes)]
     tasks += [_edge_tasks(graph.edges, each, rows, latest) for each in shared.values()]
     left = iter(steps.run("fitting the scaling", [each for own in tasks for each in own]) if any(tasks) else ())
     unfitted = [each.groups for each in graph.nodes] + list(shared.values())
@@ -88,8 +88,13 @@ def _scaled_edges(edges: EdgeSet, groups: list[FeatureGroup]) -> EdgeSet:
     return replace(edges, columns=replace(edges.columns, features=groups), blocks=blocks)
 
 
-def _node_tasks(steps: Steps, nodes: NodeSet, node_type: int, rows: TargetRows) -> list[Task[Outputs]]:
-    """Return the tasks that fit a type's rules: on its training seeds, or on all its nodes if the type has no seeds."""
+def _node_tasks(
+    steps: Steps, nodes: NodeSet, node_type: int, rows: TargetRows, latest: Callable[[], float]
+) -> list[Task[Outputs]]:
+    """Return the tasks that fit a type's rules on its training seeds.
+
+    If the type has no seeds, all its nodes count, unless they are later than the `latest` training seed.
+    """
     if not needs_fitting(nodes.groups):
         return []
     targets, counts = rows.targets, []
@@ -97,6 +102,8 @@ def _node_tasks(steps: Steps, nodes: NodeSet, node_type: int, rows: TargetRows) 
         counts.append(rows.count_by_node(steps, [TRAIN]))
     if targets.edges and node_type == targets.edges.target_type:
         counts.append(count_nodes(steps, rows.arrays["target"], rows.mask([TRAIN]), nodes.count))
+    if not counts and nodes.time is not None:
+        counts.append(StoredArray.of(nodes.time.values).map(partial(np.greater_equal, latest()), bool))
     counts = counts or [StoredArray.full(nodes.count, True, bool)]
     return [
         block.task(

@@ -188,6 +188,8 @@ class GraphInput:
     labels: Labels
     notes: list[str]
     """What the user should be told about how the input was read."""
+    conventions: Mapping[str, Any] = field(default_factory=dict)
+    """What the source has inferred, and must do alike for a later graph. See `Manifest.conventions`."""
 
 
 def of_relations(is_wanted: np.ndarray, chunk: EdgeChunk) -> EdgeChunk:

@@ -9,7 +9,7 @@ from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, Feat
 from raygnn.spec.task import LabelType, first_task_for
 from raygnn.storage import fingerprints
 
-BUILDER = 5
+BUILDER = 6
 """The revision of the code that reads inputs and builds stores.
 
 Increase it with any change that turns the same input into a different store, such as a fix to a reader, so that cached

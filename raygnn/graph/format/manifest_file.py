@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from raygnn.graph.format.manifest import MANIFEST, EdgeType, Manifest, NodeType, TargetEdges, Targets
-from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, Features, Rule
+from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, Features, Rule, TextEncoder
 from raygnn.spec.errors import DamagedStore, InputError
 from raygnn.storage import fingerprints, records
 from raygnn.storage.folders import Folder, Location
@@ -23,7 +23,8 @@ GRAPH_SCHEMA = records.Schema(
         TargetEdges: "types target_type features mirrors symmetric has_hard_negatives relations? mirror_relations? "
         "keeps_held_out? repeats?",
         Features: "groups dtype layout entries",
-        FeatureGroup: "name width categories rule dates",
+        FeatureGroup: "name width categories rule dates encoder?",
+        TextEncoder: "kind model digest",
         Rule: "scale missing fill shift factor",
         EdgeColumns: "time weight features relations?",
         EdgeName: "source relation target table",

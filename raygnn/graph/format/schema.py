@@ -31,6 +31,17 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class TextEncoder:
+    """How text becomes features without a list of its values: by hashing words or categories, or by a model."""
+
+    kind: Literal["words", "hashed", "text"]
+    model: str = field(default="", compare=False)
+    """The name or the folder of a sentence-transformers model."""
+    digest: str = ""
+    """A hash of that model's files."""
+
+
+@dataclass(frozen=True)
 class FeatureGroup:
     """Adjacent columns of the feature matrix that come from one column or file of the input."""
 
@@ -40,6 +51,12 @@ class FeatureGroup:
     """For a one-hot group, the value that each column stands for."""
     rule: Rule | None = None
     dates: bool = False
+    encoder: TextEncoder | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether a row has only a few values that are not zero."""
+        return bool(self.categories) or (self.encoder is not None and self.encoder.kind != "text")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.loading import yaml_text
 from raygnn.spec.loading.variables import substitute
 from raygnn.spec.units import MB, format_size
-from raygnn.storage.inputs.files import list_files
+from raygnn.storage.inputs.files import InputFile, list_files
 from raygnn.storage.inputs.table_logs import log_files
 
 MOST_BYTES = 99 * MB  # The dashboard takes requests of 100MB, and Ray sends the folder as one uncompressed zip file.
@@ -30,11 +30,13 @@ _Key = tuple[str, ...]
 # These patterns match the keys that name files or code, with `/` between a key's parts.
 _LIST_INDEX = r"(/\d+)?"
 _NODES = r"graph/(nodes|node_types/[^/]+)"
-_TABLES = rf"{_NODES}|graph/(edges|edge_types/[^/]+|split/table)|task/(labels|negatives/hard)"
+_TABLES = rf"{_NODES}|graph/(edges|edge_types/[^/]+|split/table|database/tables/[^/]+)|task/(labels|negatives/hard)"
 _TABLE = re.compile(rf"(({_TABLES})(/path)?|{_NODES}/features{_LIST_INDEX}/path){_LIST_INDEX}")
 _CODE = re.compile(
     rf"model|.*/import|(model|callbacks{_LIST_INDEX})/args/.*|task/loss|(task/metric|callbacks){_LIST_INDEX}"
 )
+_DATABASE = re.compile(r"graph/database(/path)?")
+_TEXT_MODEL = re.compile(rf"graph/.*/features{_LIST_INDEX}/model")
 _DATASET_ROOT = "graph/pyg/args/root"
 _FOLDERS = {
     "graph/arrays": [f"{name}.npy" for name in ARRAY_NAMES],
@@ -152,19 +154,27 @@ def _named_files(folder: Path, leaves: Mapping[_Key, str]) -> tuple[set[Path], s
                 dataset.update(
                     x for root in _matches(folder, value, name) for x in _dataset_files(root, folder, leaves)
                 )
+            elif _DATABASE.fullmatch(kind):
+                from raygnn.sources.database.catalog import Catalog
+
+                tables = (x for place in _matches(folder, value, name) for x in Catalog.of(place).files.values())
+                needed.update(path for files in tables for path in _with_logs(files, folder))
+            elif _TEXT_MODEL.fullmatch(kind):
+                from raygnn.sources.text.models import files_of
+
+                needed.update(x for place in _matches(folder, value, name) for x in files_of(place).values())
             elif kind in _FOLDERS:
                 for place in _matches(folder, value, name):
                     is_unfinished = kind == "training/init_from" and (place / UNFINISHED).is_dir()
                     needed.update(_files_in(place, _UNFINISHED_MODEL if is_unfinished else _FOLDERS[kind]))
             elif _TABLE.fullmatch(kind) and _matches(folder, value, name):
-                needed.update(_table_files(Path(os.path.normpath(folder / value)), name, folder))
+                needed.update(_with_logs(list_files(Path(os.path.normpath(folder / value)), name), folder))
     code = ModuleSearch([folder], only_folders=True).collect(modules)
     return needed | {file.path for file in code.values() if file.path}, dataset
 
 
-def _table_files(place: Path, key: str, folder: Path) -> list[Path]:
-    """Return a table's files. For a Delta table, those are its live data files and its log."""
-    files = list_files(place, key)
+def _with_logs(files: list[InputFile], folder: Path) -> list[Path]:
+    """Return the paths of a table's files. For a Delta table, those are its live data files and its log."""
     tables = {str(file.delta[0]): file.delta[0] for file in files if file.delta}
     logs = [Path(root, name) for root, table in tables.items() for name in log_files(table)]
     return [*(Path(str(file)) for file in files), *(each for each in logs if each.is_relative_to(folder))]

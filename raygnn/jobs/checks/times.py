@@ -99,6 +99,8 @@ def _how_to_give_times(spec: JobSpec, manifest: Manifest) -> str:
     on_edges = bool(targets.time or targets.edges)
     if graph.store and (on_edges or not spec.task.labels):
         return f"partition the graph again with times for the {'edges' if on_edges else 'labels'}"
+    if graph.database:
+        return "give the tables and the labels their times, with graph.database.tables.TABLE.time"
     if not (graph.edge_tables or graph.store):
         return "give the edges the array edge_time" if on_edges else "give the labelled nodes the array time"
     if not on_edges:

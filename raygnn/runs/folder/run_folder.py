@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import time
 import uuid
@@ -130,6 +131,8 @@ class RunFolder(OutputFolder):
         self._event_file: EventFile | None = None
         self._model_files = model_files or {}
         self._files: list[str] = []
+        self.text_models: Mapping[str, Path] = {}
+        """Files to copy beside the final weights, by name."""
 
     def __enter__(self) -> Self:
         check_output(self.location, "output")
@@ -227,6 +230,9 @@ class RunFolder(OutputFolder):
             for name, data in {WEIGHTS: weights, **self._description(settings)}.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 data.copy_to(draft / name) if isinstance(data, StateFile) else (draft / name).write_bytes(data)
+            for name, file in self.text_models.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, draft / name)
             for name in LocalFolder(draft).sizes():
                 self._staged.take(f"{MODEL}/{name}", draft / name)
 

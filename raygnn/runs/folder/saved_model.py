@@ -9,6 +9,7 @@ import safetensors
 from raygnn.models.dims import ModelDims
 from raygnn.runs.folder.best_so_far import BestSoFar
 from raygnn.runs.folder.run_folder import MODEL_SETTINGS, WEIGHTS, model_folder, read_model_settings
+from raygnn.runs.folder.text_models import with_saved_text_models
 from raygnn.sources.trained import TRAINED_SCHEMA, TrainedGraph
 from raygnn.spec.errors import InputError
 from raygnn.storage.folders import Folder, Location
@@ -61,4 +62,4 @@ class SavedModel:
             safetensors.deserialize(weights)
         except safetensors.SafetensorError:
             raise InputError(f"{folder / WEIGHTS} {DAMAGED}") from None
-        return cls(folder, settings, trained, dims, weights, so_far)
+        return cls(folder, settings, with_saved_text_models(trained, folder), dims, weights, so_far)

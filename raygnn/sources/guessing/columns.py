@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from raygnn.graph.build.targets.leaks import category_codes, gives_away
+from raygnn.graph.build.targets.leaks import category_codes, leaks_label
 from raygnn.graph.format.times import are_dates
 from raygnn.sources.guessing.tables import GuessedTable
 from raygnn.sources.tables.columns.features import feature_columns
@@ -18,7 +18,7 @@ from raygnn.sources.tables.columns.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
-_MOST_CLASSES_AS_NUMBERS, _LEAST_ROWS_PER_CLASS = 50, 4
+_MOST_CLASSES_AS_NUMBERS = 50
 _UNIX_TIME = r"[3-9]\d{8}|1\d{9}(\d{3}){0,3}"  # from 1979 to 2033, in seconds down to nanoseconds
 
 
@@ -91,7 +91,7 @@ def take_features(table: GuessedTable, label: np.ndarray | None, notes: list[str
     columns = [at for at in table.free if not is_named_split(file.names[at])]
     for column, values in _encoded(table, columns, notes).items():
         name = file.names[column]
-        if label is not None and any(_leaks_label(each, label) for each in _as_columns(values)):
+        if label is not None and any(leaks_label(each, label) for each in _as_columns(values)):
             notes.append(f"{excerpt(name)!r} is no feature, since it gives the label away.")
         elif re.fullmatch(r"\w+_id|index|row(_\w+)?", snake_case(name)) and _is_unique(values):
             notes.append(f"{excerpt(name)!r} is no feature, since it is an id.")
@@ -131,19 +131,6 @@ def _as_columns(values: np.ndarray | csr_array) -> np.ndarray:
     if isinstance(values, np.ndarray):
         return values.T[:_MOST_CLASSES_AS_NUMBERS]
     return category_codes(values)[None]
-
-
-def _leaks_label(values: np.ndarray, label: np.ndarray) -> bool:
-    """Return whether a feature gives the label away.
-
-    A column that maps one-to-one to the classes counts even in a table that is too small to rule out chance.
-    """
-    is_there = ~np.isnan(values) & (~np.isnan(label) if label.dtype.kind == "f" else label >= 0)
-    pairs = np.column_stack([values, label])[is_there]
-    distinct = np.unique(pairs, axis=0)
-    is_renaming = all(len(np.unique(each)) == len(distinct) for each in distinct.T)
-    is_copy = is_renaming and 1 < len(distinct) <= len(pairs) / _LEAST_ROWS_PER_CLASS
-    return is_copy or gives_away(values, label) or gives_away(values[is_there], label[is_there])
 
 
 def _is_unique(values: np.ndarray | csr_array) -> bool:

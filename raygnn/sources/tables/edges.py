@@ -21,7 +21,7 @@ from raygnn.sources.tables.columns.features import FeatureColumn, feature_column
 from raygnn.sources.tables.columns.splits import is_left_out
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.columns.values import Numbers
-from raygnn.sources.tables.features import narrowed
+from raygnn.sources.tables.features import for_text_models, model_needs, narrowed
 from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.ids.lookup import Grouping, IdLookup
 from raygnn.sources.tables.ids.node_ids import NodeIds
@@ -78,6 +78,7 @@ class EdgeReader:
         size, chunk_rows = chunks.edges_per_task(0, columns), chunks.edges_per_chunk(columns.width)
         if used := [each for each in (self._time, self._weight, *dict(self._items)) if each is not None]:
             encoder, rows = _Encoder(self._time, kind, self._weight, features), lookup.rows.cut(size)
+            rows = for_text_models(rows, model_needs(columns.features))
             pieces = rows.run("encoding the edges", used, encoder.encode, row_bytes=64 + 32 * columns.width)
             for name in (name for name in ("time", "weight", "x") if name in pieces[0]):
                 dtype = np.float32 if name == "weight" else np.float64

@@ -4,7 +4,7 @@ They come from the node table's own columns, or from tables that are keyed by id
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -26,10 +26,14 @@ from raygnn.sources.tables.parts.buckets import Bucket, Buckets, sent
 from raygnn.sources.tables.parts.cells import joined
 from raygnn.sources.tables.parts.header import Header
 from raygnn.sources.tables.parts.index import TextIndex
+from raygnn.sources.tables.parts.rows import Rows
+from raygnn.sources.text.models import needs_of
 from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
 _LEAST_ROWS_PER_CHUNK = 256
+_WORDS = 32  # in a text, for the size of a block
+_TEXTS_PER_TASK = 512  # A CPU core embeds about so many paragraphs in half a minute.
 _SPARSE_WIDTH = 256  # Wider one-hot features count as this wide, for the size of a block.
 
 
@@ -64,12 +68,25 @@ class FeaturePart:
 
     def save(self, block_rows: int) -> Buckets:
         """Encode all rows, and send each to the bucket of its node's block."""
-        keyed, rows = self.keyed, self.file.rows.cut(4 * max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_task(self.values)))
+        keyed, models = self.keyed, model_needs(self.groups)
+        rows = self.file.rows.cut(4 * max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_task(self.values)))
+        rows = for_text_models(rows, models)
         columns = [*self.columns, *([keyed.column] if keyed else [])]
         chunk_rows = max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_chunk(self.values) // 2)
         needs = {"memory": keyed.nodes.nbytes if keyed else 0, "row_bytes": 20 * self.values + 32}
         arguments = self.encode, keyed, block_rows, chunk_rows
-        return Buckets(rows.run("encoding the features", columns, _encoded_by_block, *arguments, **needs))
+        name = "embedding the text" if models.memory else "encoding the features"
+        return Buckets(rows.run(name, columns, _encoded_by_block, *arguments, **needs))
+
+
+def model_needs(groups: Sequence[FeatureGroup]) -> Needs:
+    """Return what a task needs to run the groups' text models, which is nothing if they have none."""
+    return sum(map(needs_of, {group.encoder for group in groups if group.encoder and group.encoder.model}), Needs())
+
+
+def for_text_models(rows: Rows, models: Needs) -> Rows:
+    """Return the rows in parts that are small enough to show progress, if text models run on them."""
+    return replace(rows.cut(_TEXTS_PER_TASK), beside=models) if models.memory else rows
 
 
 def table_features(
@@ -89,7 +106,9 @@ def table_features(
         found = file.rows.map([keyed.column], _rows_of, keyed, node, memory=keyed.nodes.nbytes)
         return file.place(next(row for rows in found for row in rows))
 
-    values = sum(min(group.width, 4) if group.categories else group.width for group in groups)
+    values = sum(
+        min(group.width, _WORDS if group.encoder else 4) if group.is_sparse else group.width for group in groups
+    )
     return FeaturePart(file, [index for index, _ in items], groups, partial(_encode, columns), values, keyed, place)
 
 

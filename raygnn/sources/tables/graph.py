@@ -20,6 +20,7 @@ from raygnn.graph.format.schema import EdgeName
 from raygnn.sources.relation_layout import tables_as_columns
 from raygnn.sources.tables.columns.implied import EVENT_TIME, ImpliedColumns
 from raygnn.sources.tables.columns.labels import LabelColumns
+from raygnn.sources.tables.columns.text import text_digests
 from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.files.saved_table import ReadDataset
 from raygnn.sources.tables.files.session import Inputs, TableSession, find_inputs, fingerprint_of
@@ -58,8 +59,9 @@ class _Found:
         return [
             (
                 key,
-                settings_of(table, without=["path"]),
+                settings_of(table, without=["path", "model"]),
                 fingerprint_of(self._inputs[id(table.path)], self._graph.ignores),
+                *text_digests(getattr(table, "features", ()), self._build_config),
             )
             for key, table in self._tables
         ]
@@ -80,8 +82,12 @@ class Tables(_Found):
 
     @contextmanager
     def open(self, steps: Steps) -> Iterator[GraphInput]:
-        session = TableSession(steps, self._graph.ignores)
-        yield _GraphReader(self._graph, self._build_config, session, self._inputs_of).graph()
+        yield read_graph(self._graph, self._build_config, steps, self._inputs_of)
+
+
+def read_graph(graph: Graph, build_config: BuildConfig, steps: Steps, inputs: Callable[[Files], Inputs]) -> GraphInput:
+    """Read a graph of tables. `inputs` gives the data of each table's section."""
+    return _GraphReader(graph, build_config, TableSession(steps, graph.ignores), inputs).graph()
 
 
 class LabelTables(_Found):

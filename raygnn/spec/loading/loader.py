@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from raygnn.spec.database import Database
 from raygnn.spec.errors import InputError, counted, excerpt, suggest, without_secrets
 from raygnn.spec.fields import KeyProblem, Section
 from raygnn.spec.graph import Split
@@ -40,6 +41,7 @@ _SHORT_FORMS: dict[str, type[Section]] = {
     "task.negatives": Negatives,
     **dict.fromkeys(("graph.nodes", "graph.edges", "task.labels", "task.negatives.hard", "graph.split.table"), Table),
     "graph.split": Split,
+    "graph.database": Database,
     **dict.fromkeys(("tune.searcher", "tune.scheduler"), Algorithm),
 }
 
@@ -152,7 +154,7 @@ def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
             holder[slot] = value
             return
         inner = holder.get(slot) if isinstance(holder, dict) else holder[int(slot)]
-        is_a_type = parent in ("graph.node_types", "graph.edge_types")
+        is_a_type = parent in ("graph.node_types", "graph.edge_types", "graph.database.tables")
         section = Table if is_a_type else _SHORT_FORMS.get(".".join(keys[: depth + 1]))
         section = NamedCallback if parent == "callbacks" and key.isdigit() else section
         if inner is None and keys[depth + 1].isdigit():

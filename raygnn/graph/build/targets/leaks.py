@@ -12,7 +12,7 @@ from raygnn.graph.format.chunks import FeatureChunk
 SAMPLE = 4096
 _EVIDENCE = np.log(1e3)  # Chance alone passes a test at most about once in this many times.
 _ERRORS = 0.01  # The share of the rows outside the commonest class that a column may get wrong.
-_ROWS_PER_VALUE = 20
+_ROWS_PER_VALUE, _LEAST_ROWS_PER_CLASS = 20, 4
 _COLUMNS_AT_ONCE, _MOST_CODES = 512, 50
 
 
@@ -43,6 +43,19 @@ def gives_away(values: np.ndarray, y: np.ndarray) -> bool:
     is_there = ~np.isnan(values) & _is_known(y)
     distinct, codes = np.unique(values[is_there], return_inverse=True)
     return determines(values, y) or (len(distinct) <= _MOST_CODES and determines(y[is_there], codes))
+
+
+def leaks_label(values: np.ndarray, label: np.ndarray) -> bool:
+    """Like `gives_away`, for a column that raygnn would choose as a feature, and may as well leave out.
+
+    A column that maps one-to-one to the classes counts even in a table that is too small to rule out chance.
+    """
+    is_there = ~np.isnan(values) & _is_known(label)
+    pairs = np.column_stack([values, label])[is_there]
+    distinct = np.unique(pairs, axis=0)
+    is_renaming = all(len(np.unique(each)) == len(distinct) for each in distinct.T)
+    is_copy = is_renaming and 1 < len(distinct) <= len(pairs) / _LEAST_ROWS_PER_CLASS
+    return is_copy or gives_away(values, label) or gives_away(values[is_there], label[is_there])
 
 
 def category_codes(one_hot: FeatureChunk) -> np.ndarray:

@@ -8,10 +8,11 @@ import numpy as np
 
 from raygnn.graph.build.columns.scans import Table, column, row_count, scan
 from raygnn.graph.build.targets.edge_rows import read_edge_rows
+from raygnn.graph.build.targets.horizon import within_horizon
 from raygnn.graph.build.targets.labelled_rows import split_labelled
 from raygnn.graph.build.targets.labels import TrainingRows, read_labels
 from raygnn.graph.build.targets.links import LinkSplit
-from raygnn.graph.build.targets.splits import OTHER
+from raygnn.graph.build.targets.splits import OTHER, times_of
 from raygnn.graph.build.targets.withholding import withhold
 from raygnn.graph.build.time_kinds import with_one_kind
 from raygnn.graph.dataflow.arrays import StoredArray
@@ -82,6 +83,8 @@ def find_targets(steps: Steps, graph: GraphInput, build_config: BuildConfig) -> 
         targets = replace(targets, transform=build_config.task.transform)
         arrays["y"], labelled = read_labels(steps, StoredArray.of(labels.y), targets, labels.origin)
         split = split_labelled(steps, graph, targets, arrays, labelled, build_config.split)
+        if build_config.task.labels and (horizon := build_config.task.labels.horizon):
+            split = within_horizon(steps, split, times_of(targets, arrays), horizon, build_config.split, graph.notes)
         training = TrainingRows(steps, targets, arrays | {"given": StoredArray.of(labels.y)}, split)
         targets = training.with_statistics()
         if labels.scaled_as is not None:

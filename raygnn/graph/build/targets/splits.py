@@ -97,7 +97,7 @@ def assign_splits(
         return _by_fractions(steps, labelled, count, wanted.fractions, keys(wanted.seed), y)
     else:
         ends, extent = _ends(wanted.fractions, count), np.array([first, last])
-        starts = _given_starts(wanted, times.kind) if wanted.starts else _starts(steps, table, count, ends, extent)
+        starts = given_starts(wanted, times.kind) if wanted.starts else _starts(steps, table, count, ends, extent)
         pieces = scan(steps, SPLITTING, table, 20, _by_time, starts)
         span, sizes = " to ".join(map(str, decode(extent, times.kind))), _sizes(pieces)
         remedy = f"Their times run from {span}, and all are held out. Change graph.split"
@@ -227,7 +227,7 @@ def _time_keys(time: np.ndarray) -> np.ndarray:
     return np.where(bits >= _SIGN, ~bits, bits ^ _SIGN)
 
 
-def _given_starts(wanted: Split, kind: TimeKind) -> list[float]:
+def given_starts(wanted: Split, kind: TimeKind) -> list[float]:
     """Return `wanted.starts` as stored times, with every digit of a whole number."""
     starts = convert(np.array(wanted.starts), "date" if are_dates(kind) else "number", kind)
     for at, given in enumerate((wanted.test_from if wanted.val_from is None else wanted.val_from, wanted.test_from)):

@@ -1,4 +1,7 @@
-"""Encode a table's columns as features: numbers stay numbers, dates become days, and categories become one-hot."""
+"""Encode a table's columns as features: numbers stay numbers, dates become days, and categories become one-hot.
+
+`text.py` has the encodings of free text, and of categories that are too many for that.
+"""
 
 import re
 from collections import Counter
@@ -14,6 +17,7 @@ from raygnn.graph.format.chunks import FeatureChunk
 from raygnn.graph.format.schema import FeatureGroup, Rule
 from raygnn.sources.tables.columns.categories import categories_of, describe_changes
 from raygnn.sources.tables.columns.dates import read_dates
+from raygnn.sources.tables.columns.text import encode_text, hashed_group, text_group
 from raygnn.sources.tables.columns.values import (
     MOST_CODES,
     NUMBER,
@@ -26,19 +30,22 @@ from raygnn.sources.tables.columns.values import (
 from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.parts.cells import is_text, joined
 from raygnn.sources.tables.parts.header import Header
+from raygnn.sources.text.hashing import mean_words
+from raygnn.sources.text.models import gives_another_model
 from raygnn.spec.dates import begins_with_a_date
 from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
 MOST_CATEGORIES = 10_000
 _ROWS_SEEN, _MANY_ROWS, _DAY_S = 256, 100, 86_400
+_WORDS_OF_A_TITLE, _WORDS_OF_A_SENTENCE = 2, 5
 _MOST_SPELLINGS = 3 * MOST_CATEGORIES
 _NUMBERS = re.compile(rf"{NUMBER}|[\[{{]\s*[-+.\d].*", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
 class FeatureColumn:
-    """The encoder for one feature column. It holds numbers if `has_numbers`, and otherwise categories or dates."""
+    """The encoder for one feature column. It holds numbers if `has_numbers`, and otherwise as its `group` says."""
 
     index: int
     group: FeatureGroup
@@ -50,6 +57,8 @@ class FeatureColumn:
     def encode(self, file: Header, batch: pa.Table) -> FeatureChunk:
         """Return the features of a batch of the table's rows. A missing number or date is NaN."""
         values, rows = joined(batch[f"c{self.index}"]), batch["row"].to_numpy()
+        if self.group.encoder is not None:
+            return encode_text(self.group, values, self.separator, file.spec)
         if self.has_numbers:
             return _numbers(file, self.index, self.separator).read_float64(values, rows, self.group.width)
         if self.group.categories is None:
@@ -109,6 +118,11 @@ def _column(
         file.notes.append(f"The column {shown!r} of {file.origin} is empty in every row.")
         are_numbers = trained_as.categories is None and not is_date(file.types[index])
         return FeatureColumn(index, trained_as, has_numbers=are_numbers)
+    if trained_as is not None and trained_as.encoder is not None:
+        _check_same_encoder(file, item, trained_as)
+        return FeatureColumn(index, trained_as, item.separator)
+    if item.encoding in ("words", "text"):
+        return FeatureColumn(index, text_group(file, index, item))
     kind = _kind(file, index, item, trained_as, values)
     if kind == "date":
         rule = rule_of(item, defaults.model_copy(update={"scale": "standard"}))
@@ -125,6 +139,22 @@ def _column(
             "this feature"
         )
     return _one_hot(file, index, item, trained_as)
+
+
+def _check_same_encoder(file: Table, item: Feature, trained: FeatureGroup) -> None:
+    """Refuse a feature that asks for another encoding of its text than a trained model has."""
+    assert trained.encoder is not None
+    kind = trained.encoder.kind.replace("hashed", "category")
+    differs = {
+        "encoding": item.encoding not in ("auto", kind),
+        "width": item.width not in (None, trained.width),
+        "model": item.model is not None and gives_another_model(item.model, trained.encoder),
+    }
+    for key in (key for key, is_other in differs.items() if is_other):
+        raise InputError(
+            f"{file.origin}: column {excerpt(trained.name)!r} has another {key} than the model was trained with. "
+            "Remove that key"
+        )
 
 
 def _numbers(file: Header, index: int, separator: str | None) -> Numbers:
@@ -175,7 +205,7 @@ def _are_codes(counts: Mapping[str, int], is_text_file: bool) -> bool:
 
     In a typed format such as Parquet, `01` counts as a code too, and so does `3+` beside 1 and 2.
     """
-    if _are_too_many(counts, unasked=True):
+    if are_nearly_unique(len(counts), sum(counts.values())):
         return False
     if all(map(str.isdigit, counts)):
         return any(text[0] == "0" and len(text) > 1 + is_text_file for text in counts)
@@ -183,9 +213,16 @@ def _are_codes(counts: Mapping[str, int], is_text_file: bool) -> bool:
     return not is_text_file and len(counts) <= MOST_CODES and is_repeated
 
 
-def _are_too_many(counts: Mapping[str, int], *, unasked: bool) -> bool:
-    """Whether there are too many categories to one-hot encode. The limit is tighter unless the job asked for it."""
-    return len(counts) > MOST_CATEGORIES or (unasked and len(counts) > max(100, 0.9 * sum(counts.values())))
+def are_nearly_unique(distinct: int, rows: int) -> bool:
+    """Whether nearly every row has a value of its own, so that there is nothing to learn about each."""
+    return distinct > max(100, 0.9 * rows)
+
+
+def is_free_text(texts: Collection[str], distinct: int, rows: int) -> bool:
+    """Tell from some `texts` of a column, and how many of its `rows` are `distinct`, whether its words count."""
+    if are_nearly_unique(distinct, rows):
+        return mean_words(texts) >= _WORDS_OF_A_TITLE
+    return (distinct > MOST_CATEGORIES or 2 * distinct > rows) and mean_words(texts) >= _WORDS_OF_A_SENTENCE
 
 
 def _counts(file: Table, index: int, separator: str | None) -> Counter[str]:
@@ -215,12 +252,17 @@ def _one_hot(file: Table, index: int, item: Feature, trained_as: FeatureGroup | 
     if not meant:
         raise InputError(f"{where} has no {'items' if has_lists else 'values'}. Leave it out of the features")
     unasked = item.encoding == "auto" and not has_lists and trained_as is None and name not in file.categorical
-    if len(counts) > _MOST_SPELLINGS or _are_too_many(totals, unasked=unasked):
+    if unasked and is_free_text(list(totals)[:_ROWS_SEEN], len(totals), totals.total()):
+        return FeatureColumn(index, hashed_group(file, index, item, "words"))
+    if unasked and are_nearly_unique(len(totals), totals.total()):
         raise InputError(
-            f"{where} has too many different values for a category (nearly one for each row, or over "
-            f"{MOST_CATEGORIES:,}). Leave it out of the features, keep only its commonest values or words, or give "
-            "an embedding of it as a list of numbers"
+            f"{where} has too many different values for a category: nearly one for each row, as ids have. Leave it "
+            f"out of the features, or write it as {{column: {shown}, encoding: words}}, or with text or category"
         )
+    if len(counts) > _MOST_SPELLINGS or len(totals) > MOST_CATEGORIES or item.width:
+        if trained_as is None or trained_as.categories is None:
+            return FeatureColumn(index, hashed_group(file, index, item, "hashed"), item.separator)
+        return trained_column(index, trained_as, item.separator, meant)
     if has_lists:
         became = f"{counted(len(totals), 'feature')}, one for each of its items"
     else:
@@ -231,3 +273,10 @@ def _one_hot(file: Table, index: int, item: Feature, trained_as: FeatureGroup | 
     position = {category: at for at, category in enumerate(sorted(totals))}
     positions = {text: position[category] for text, category in meant.items()}
     return FeatureColumn(index, FeatureGroup(name, len(totals), list(position)), item.separator, False, positions)
+
+
+def trained_column(index: int, group: FeatureGroup, separator: str | None, meant: Mapping[str, str]) -> FeatureColumn:
+    """Return the encoder that has a trained model's categories, given `categories_of` some of the column's texts."""
+    position = {category: at for at, category in enumerate(group.categories or ())}
+    spellings = {text: position[category] for text, category in meant.items() if category in position}
+    return FeatureColumn(index, group, separator, False, position | spellings)

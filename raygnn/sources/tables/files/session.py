@@ -37,8 +37,17 @@ from raygnn.storage.inputs.table_logs import TableLogs
 
 _MEMORY_PER_COLUMN, _MOST_THREADS, _SORT_COLUMNS = MB, 4, 4
 
-Inputs: TypeAlias = list[InputFile] | pa.Table | SavedTable
-"""A table's data: its files, an Arrow table if it was given in memory, or the rows of a Ray Dataset."""
+
+@dataclass(frozen=True)
+class NamedFile:
+    """A Parquet file that raygnn has written for a table of the user's, and what messages call that table."""
+
+    path: Path
+    origin: str
+
+
+Inputs: TypeAlias = list[InputFile] | pa.Table | SavedTable | NamedFile
+"""A table's data: its files, an Arrow table given in memory, the rows of a Ray Dataset, or those from a database."""
 
 
 def find_inputs(spec: Files, key: str, read_dataset: ReadDataset | None = None) -> Inputs:
@@ -127,6 +136,8 @@ class TableSession(Session):
         return Table(files, spec, named, self, all_columns)
 
     def _describe(self, spec: Files, inputs: Inputs, named: Sequence[str], key: str) -> list[TableFile]:
+        if isinstance(inputs, NamedFile):
+            return [TableFile.of(list_files(inputs.path, key)[0], inputs.origin, Files(), named)]
         if isinstance(inputs, SavedTable):
             return [TableFile.of(list_files(inputs.path, key)[0], f"the Ray Dataset of {key}", Files(), named)]
         if not isinstance(inputs, list):
@@ -165,9 +176,9 @@ def _describe_files(files: Sequence[InputFile], spec: Files, named: Sequence[str
 
 
 @contextmanager
-def local_session() -> Iterator[TableSession]:
-    """Read tables outside a build, on this process's threads and in a temporary folder."""
-    with tempfile.TemporaryDirectory() as scratch:
+def local_session(parent: Path | None = None) -> Iterator[TableSession]:
+    """Read tables outside a build, on this process's threads and in a temporary folder, which is in `parent`."""
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:
         (work := Path(scratch, "work")).mkdir()
         runner = ThreadRunner(min(_MOST_THREADS, os.cpu_count() or 1))
         yield TableSession(Steps(runner, LocalFolder(work), Path(scratch), lambda _: None), _ignores_nothing)

@@ -1,7 +1,7 @@
 """`Rows`: run a function or a query on each part of a table, as tasks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -34,6 +34,8 @@ class Rows:
     file: Header
     steps: Steps
     parts: Sequence[Part]
+    beside: Needs = field(default_factory=Needs)
+    """What every task needs besides, such as a text model."""
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -62,7 +64,7 @@ class Rows:
         return [
             Task(
                 partial(_on_part, function, header, part, types, arguments),
-                needs + Needs(needs.memory // 2 + memory + row_bytes * len(part)),
+                needs + self.beside + Needs(needs.memory // 2 + memory + row_bytes * len(part)),
             )
             for part in self.parts
             for needs in [part.needs(len(types))]

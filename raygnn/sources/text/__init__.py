@@ -1,0 +1,1 @@
+"""Turn text into features: by hashing its words, or with a sentence-transformers model."""
