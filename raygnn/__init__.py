@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from raygnn.api.reporting import report
     from raygnn.api.running import Running, start
     from raygnn.api.sampling import sample
+    from raygnn.api.serving import serve_app
     from raygnn.api.sessions import Session, session
     from raygnn.api.training import train
     from raygnn.api.tuning import Search, tune
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from raygnn.models.mlp import NodeMLP
     from raygnn.models.typed import TypedGNN
     from raygnn.reporting.report import Report
+    from raygnn.scoring.scorer import Scorer
     from raygnn.spec.errors import InputError, RunError
     from raygnn.spec.job import JobSpec
 
@@ -43,6 +45,7 @@ __all__ = [
     "Run",
     "RunError",
     "Running",
+    "Scorer",
     "Search",
     "Session",
     "TypedGNN",
@@ -55,6 +58,7 @@ __all__ = [
     "predict",
     "report",
     "sample",
+    "serve_app",
     "session",
     "start",
     "train",
@@ -75,6 +79,7 @@ _HOMES = {
     "Run": "jobs.saved.run",
     "RunError": "spec.errors",
     "Running": "api.running",
+    "Scorer": "scoring.scorer",
     "Session": "api.sessions",
     "Search": "api.tuning",
     "TypedGNN": "models.typed",
@@ -87,6 +92,7 @@ _HOMES = {
     "predict": "api.predicting",
     "report": "api.reporting",
     "sample": "api.sampling",
+    "serve_app": "api.serving",
     "session": "api.sessions",
     "start": "api.running",
     "train": "api.training",

@@ -50,15 +50,18 @@ def init(
     ),
     nodes: Annotated[str | None, typer.Option(metavar="TABLE", help="Your table of nodes.")] = None,
     edges: Annotated[str | None, typer.Option(metavar="TABLE", help="Your table of edges.")] = None,
+    database: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A SQLite or DuckDB file, or a folder of tables.")
+    ] = None,
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column to predict, of nodes or edges.")
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict. In a database, TABLE.COLUMN.")
     ] = None,
 ) -> None:
-    """Write a job file that is ready to run: for a generated graph, or guessed from your tables."""
+    """Write a job file that is ready to run: for a generated graph, or guessed from your tables or database."""
     with _exit_status():
         from raygnn.api.starter import write_starter
 
-        print(*write_starter(job, nodes, edges, label), sep="\n")
+        print(*write_starter(job, nodes, edges, label, database), sep="\n")
 
 
 @app.command()
@@ -222,6 +225,30 @@ def predict(
             overwrite=overwrite,
             trust_code=trust_code,
         )
+
+
+@app.command()
+def serve(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder. It is not changed.")],
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Requests are not authenticated.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65_535)] = 8000,
+    replicas: Annotated[int, typer.Option(metavar="N", help="How many processes score, each on one core.")] = 1,
+    graph: Annotated[str | None, typer.Option(metavar="JOB.yaml", help="Score on this job's graph.")] = None,
+    num_neighbors: Annotated[
+        str | None, typer.Option(metavar="FAN-OUTS", help="Sample so many neighbours in each hop, as in 15,10.")
+    ] = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the code that the run folder holds or names.")
+    ] = False,
+) -> None:
+    """Answer HTTP requests for a run's scores, with Ray Serve on this machine."""
+    with _exit_status():
+        from raygnn.api.serving import serve
+
+        args = {"run": run, "graph": graph, "num_neighbors": num_neighbors, "trust_code": trust_code}
+        serve(args | {"replicas": replicas}, host, port)
 
 
 @app.command()

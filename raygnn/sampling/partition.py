@@ -18,6 +18,8 @@ from raygnn.sampling.source_ids import SourceIds
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, release_pages, rows_in_a_window, take_in_windows
 
+_EDGE_ARRAYS = "source", "time", "weight", "edge_attr", "relation"
+
 
 @dataclass(frozen=True)
 class SampledNeighbors:
@@ -125,6 +127,13 @@ class Partition:
                 self._hub_sums[hub] = constrained.sum_weights(rows.only(one), nodes[one], self._weight(edge_type))
             sums[row] = self._hub_sums[hub]
         return sums
+
+    def in_edges(self, nodes: np.ndarray, edge_type: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return the nodes' numbers of in-edges, and the stored arrays of those edges, node after node."""
+        starts, degree, _ = self._look_up(nodes, edge_type)
+        files = {name: edge_file(self._index, edge_type, name) for name in _EDGE_ARRAYS}
+        places = ranges(starts, degree)
+        return degree, {name: self._arrays[file][places] for name, file in files.items() if file in self._arrays}
 
     def input_ids(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return self._node_array(node_type, "input_id")[self._rows(nodes, node_type)]

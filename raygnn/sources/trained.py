@@ -130,9 +130,14 @@ def by_name(groups: Sequence[FeatureGroup]) -> dict[tuple[str, int], FeatureGrou
     """
     named: dict[tuple[str, int], FeatureGroup] = {}
     for group in groups:
-        name = ".json" if group.name.lower().endswith((".json", ".json.gz")) else group.name.lower()
+        name = ".json" if is_json_file(group.name) else group.name.lower()
         named[name, sum(other == name for other, _ in named)] = group
     return named
+
+
+def is_json_file(name: str) -> bool:
+    """Whether a feature group is named after a JSON file."""
+    return name.lower().endswith((".json", ".json.gz"))
 
 
 def _is_encoded_alike(group: FeatureGroup, trained: FeatureGroup) -> bool:

@@ -14,7 +14,17 @@ import pandas as pd
 import raygnn
 
 JOBS = Path(__file__).parents[2] / "jobs"
-_GRAPHS = ("imdb", "chameleon", "movielens", "cora-text", "facebook", "college-messages", "gowalla", "fb15k-237", "formula1")
+_GRAPHS = (
+    "imdb",
+    "chameleon",
+    "movielens",
+    "cora-text",
+    "facebook",
+    "college-messages",
+    "gowalla",
+    "fb15k-237",
+    "formula1",
+)
 
 
 def _variables(real_graphs):

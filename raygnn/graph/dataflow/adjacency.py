@@ -126,7 +126,7 @@ def _sorted(
         columns["edge_id"] = np.repeat(first_ids[:-1].astype(dtype), edges.counts) + columns["edge_id"]
     indptr = sort_by(columns.pop("target") - start, stop - start, columns)
     if merges:
-        indptr = _merge(indptr, columns, summed)
+        indptr = merge_parallel(indptr, columns, summed)
     degree = np.diff(indptr)
     if "time" in columns:
         order = np.lexsort((columns["time"], np.repeat(np.arange(len(degree)), degree)))
@@ -134,7 +134,7 @@ def _sorted(
     return columns | {"degree": degree}
 
 
-def _merge(indptr: np.ndarray, columns: Columns, summed: Sequence[str]) -> np.ndarray:
+def merge_parallel(indptr: np.ndarray, columns: Columns, summed: Sequence[str]) -> np.ndarray:
     """Merge parallel edges in `columns`, and return the new `indptr`."""
     source = columns["source"]
     source = read_only(source.astype(np.int64) << 16 | columns["relation"] if "relation" in columns else source)

@@ -28,19 +28,32 @@ class PredictionColumns:
     def of(self, seeds: Mapping[str, np.ndarray], split: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
         """Return the columns for some seeds. A row of `scores` has a seed's scores, and then any embedding."""
         if self.task.ranks_nodes and "target" not in seeds:
-            return self._top_k(seeds, *np.hsplit(scores, 2))
+            row, targets, columns = self.of_top_k(scores)
+            return self._seeds({name: values[row] for name, values in seeds.items()} | {"target": targets}) | columns
+        return self._seeds(seeds) | self.of_scores(split, scores)
+
+    def of_scores(self, split: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+        """Return the columns that follow those of the seeds."""
         scores, embeddings = np.hsplit(scores, [self.task.score_width])
         own = self._of_task(scores)
         splits = pa.array([name if name != "other" else None for name in SPLITS]).take(split)
-        columns = self._seeds(seeds) | {"prediction": own.pop("prediction"), "split": splits} | own
+        columns = {"prediction": own.pop("prediction"), "split": splits} | own
         return columns | ({"embedding": vectors(embeddings)} if embeddings.shape[1] else {})
 
-    def _top_k(self, sources: Mapping[str, np.ndarray], nodes: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
-        """Return a row for each of the best `nodes` of each source. A score of minus infinity is padding."""
+    def of_top_k(self, top: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+        """Return each recommended link's row of `top`, its target, and its last columns.
+
+        A row has a source's best targets and then their scores, with minus infinity as padding.
+        """
+        nodes, scores = np.hsplit(top, 2)
         row, place = np.nonzero(scores > -np.inf)
-        links = {name: values[row] for name, values in sources.items()}
-        links["target"] = nodes[row, place].astype(np.int64)
-        return self._seeds(links) | {"rank": place + 1, "score": self._of_task(scores[row, place, None])["score"]}
+        columns = {"rank": place + 1, "score": self._of_task(scores[row, place, None])["score"]}
+        return row, nodes[row, place].astype(np.int64), columns
+
+    def of_relations(self, relation: np.ndarray) -> dict[str, Any]:
+        """Return the column `relation`, if the edges' table has one."""
+        names = self.manifest.target_relations
+        return {"relation": pa.array([name.relation for name in names]).take(relation)} if names[0].table else {}
 
     def _of_task(self, scores: np.ndarray) -> dict[str, Any]:
         columns = self.task.prediction_columns(scores, self.positive)
@@ -55,8 +68,7 @@ class PredictionColumns:
                 columns = {
                     end: _with_new(columns[end], new) for end, new in zip(columns, seeds["new_ids"].T, strict=True)
                 }
-            if (names := self.manifest.target_relations)[0].table:
-                columns["relation"] = pa.array([name.relation for name in names]).take(seeds["relation"])
+            columns |= self.of_relations(seeds["relation"])
         if targets.time and "time" in seeds:
             columns["time"] = decode(seeds["time"], targets.time)
         return columns

@@ -111,7 +111,14 @@ class ShardSeeds:
 
 def shard_seeds(manifest: Manifest, schedule: Schedule, all_seeds: Seeds, step: Step, shard: int) -> ShardSeeds:
     """Pick the seeds of one shard of a step."""
-    targets, seeds = manifest.targets, all_seeds.part_of(step, schedule.slice_of(step, shard))
+    chosen = _given_seeds(manifest, schedule, step, all_seeds.part_of(step, schedule.slice_of(step, shard)))
+    if step.learns and manifest.targets.holds_out_edges and schedule.num_neighbors:
+        return replace(chosen, hidden=_hidden(manifest, all_seeds.take(step.split, all_seeds.order(step))))
+    return chosen
+
+
+def _given_seeds(manifest: Manifest, schedule: Schedule, step: Step, seeds: SeedRows) -> ShardSeeds:
+    targets = manifest.targets
     ends, key, before = SeedNodes(seeds, targets, step.split), step_key(schedule, step), None
     if manifest.is_timed:
         time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
@@ -120,17 +127,16 @@ def shard_seeds(manifest: Manifest, schedule: Schedule, all_seeds: Seeds, step: 
         key = key if step.learns else derive_key(schedule.seed, "timed")
     elif step.is_final:
         key = derive_key(schedule.seed, "final")
-    hides = step.learns and targets.holds_out_edges and bool(schedule.num_neighbors)
-    hidden = _hidden(manifest, all_seeds.take(step.split, all_seeds.order(step))) if hides else {}
-    return ShardSeeds(seeds, ends, key, before, hidden)
+    return ShardSeeds(seeds, ends, key, before, {})
 
 
 class Sampler:
     """Samples any shard of any step of a schedule. The result does not depend on what was sampled before."""
 
-    def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
+    def __init__(self, view: GraphView, targets: LocalArrays | None, schedule: Schedule) -> None:
+        """Without the store's `targets`, only `given` seeds can be sampled."""
         self._view, self._manifest, self._schedule = view, view.manifest, schedule
-        self._seeds = Seeds(view.manifest, targets, schedule, view.known_links, view.take)
+        self._seeds = None if targets is None else Seeds(view.manifest, targets, schedule, view.known_links, view.take)
         sampling_with = partial(SubgraphSampler, view, timed=view.manifest.is_timed, ages=schedule.edge_ages)
         self.subgraph_sampler = sampling_with(schedule.sampler)
         # Later edges may renumber the sources, and must not change an earlier score. So these ignore input ids.
@@ -138,8 +144,16 @@ class Sampler:
         self._for_scores = sampling_with(UNIFORM) if is_uniform else self.subgraph_sampler
 
     def shard(self, step: Step, shard: int) -> Shard:
+        assert self._seeds is not None
+        return self._sampled(step, partial(shard_seeds, self._manifest, self._schedule, self._seeds, step, shard))
+
+    def given(self, step: Step, seeds: SeedRows) -> Shard:
+        """Sample any seeds, as a step that does not learn would sample its own."""
+        return self._sampled(step, partial(_given_seeds, self._manifest, self._schedule, step, seeds))
+
+    def _sampled(self, step: Step, choose: Callable[[], ShardSeeds]) -> Shard:
         with Meter("sampling") as meter:
-            chosen = shard_seeds(self._manifest, self._schedule, self._seeds, step, shard)
+            chosen = choose()
             context = self._context if step.is_final and chosen.before is None else None
             subgraph = (self.subgraph_sampler if step.learns else self._for_scores).subgraph(
                 chosen.ends.joined(), self._schedule.fan_outs(step), chosen.key, chosen.before, chosen.hidden, context

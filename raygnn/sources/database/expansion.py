@@ -47,9 +47,8 @@ class Expansion:
                         f"{table_key(link.table)}: two foreign keys give the edges {name}. Rename a column"
                     )
         nodes = {name: self._nodes(name) for name in tables.copies}
-        return ExpandedGraph.model_construct(
-            **dict(tables.graph) | {"database": None, "node_types": nodes, "edge_types": edges}
-        )
+        values: dict[str, Any] = dict(tables.graph) | {"database": None, "node_types": nodes, "edge_types": edges}
+        return ExpandedGraph.model_construct(**values)
 
     def _nodes(self, table: str) -> NodeTable:
         schema, copy, spec = self.schema, self.schema.tables.copies[table], self.schema.tables.specs[table]
@@ -72,7 +71,7 @@ class Expansion:
         labels = {name.strip().lower() for name in spec.label}
         for item in (item for item in features if str(item.column).lower() in labels):
             raise InputError(f"{table_key(table, 'features')}: the label {item.column!r} cannot also be one. Remove it")
-        return NodeTable.model_validate(values | {"features": features or [CONSTANT] * (CONSTANT in cells)})
+        return NodeTable.model_validate(values | {"features": [CONSTANT] if CONSTANT in cells else features})
 
     def _edges(self, link: ForeignKey) -> dict[str, EdgeTable]:
         """Return the tables of a foreign key's edges. Each edge has the time of the row that holds the key.

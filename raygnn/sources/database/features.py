@@ -51,7 +51,9 @@ class FeatureChoice:
 
     def notes(self) -> list[str]:
         return [
-            f"Not used, {reason}: {listing(names, 50)}." if reason.startswith("for ") else f"Not used: {names[0]}. {reason}."
+            f"Not used, {reason}: {listing(names, 50)}."
+            if reason.startswith("for ")
+            else f"Not used: {names[0]}. {reason}."
             for reason, names in self._left_out.items()
         ]
 

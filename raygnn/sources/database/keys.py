@@ -44,7 +44,8 @@ class ForeignKey:
         return ",".join(own[at] for at in self.columns), self.parent + f".{columns}" * bool(columns)
 
 
-def primary_keys(tables: Tables) -> Keys:
+def primary_keys(tables: Tables, *, lenient: bool = False) -> Keys:
+    """With `lenient`, a column that is named like a key and is none is only noted, as `raygnn init` needs."""
     keys, guessed = dict[str, int | None](), []
     for name, copy in tables.copies.items():
         given, declared = tables.specs[name].id, tables.work.stored.get(name, StoredTable()).primary_key
@@ -55,18 +56,24 @@ def primary_keys(tables: Tables) -> Keys:
         elif (key := _guessed_key(tables, name)) is not None:
             guessed.append(tables.shown(name, key))
         if key is not None and (problem := _why_no_key(tables, name, [key])):
-            raise InputError(
-                f"{table_key(name, 'id')}: {problem}, so it is no key. Name another column, or set id: false to number "
-                "the rows"
-            )
+            if not lenient:
+                raise InputError(
+                    f"{table_key(name, 'id')}: {problem}, so it is no key. Name another column, or set id: false to "
+                    "number the rows"
+                )
+            tables.notes.append(f"Warning: {name} has no key, so nothing can refer to it: {problem}.")
+            guessed, key = [each for each in guessed if each != tables.shown(name, key)], None
         keys[name] = key
     tables.notes.extend([f"Taken for keys, by their names: {listing(guessed, 50)}."] * bool(guessed))
     return keys
 
 
-def foreign_keys(tables: Tables, keys: Keys) -> list[ForeignKey]:
-    """Return all foreign keys. A table whose `foreign_keys` the job gives has only those."""
-    found, guessed = [], []
+def foreign_keys(tables: Tables, keys: Keys, *, lenient: bool = False) -> list[ForeignKey]:
+    """Return all foreign keys. A table whose `foreign_keys` the job gives has only those.
+
+    With `lenient`, one that matches few rows is only noted.
+    """
+    found, guessed = list[ForeignKey](), []
     for name, copy in tables.copies.items():
         key, given = table_key(name, "foreign_keys"), tables.specs[name].foreign_keys
         free = tables.free_columns(name)
@@ -80,7 +87,7 @@ def foreign_keys(tables: Tables, keys: Keys) -> list[ForeignKey]:
             if (parent := _guessed_parent(tables, keys, name, column)) is not None:
                 own.append(((column,), parent, (int(keys[parent] or 0),)))
                 guessed.append(f"{tables.shown(name, column)} to {parent}")
-        found += [_matched(tables, name, *each) for each in sorted(own)]
+        found += filter(None, (_matched(tables, name, *each, lenient) for each in sorted(own)))
     tables.notes.extend([f"Taken for foreign keys, by names and values: {listing(guessed, 50)}."] * bool(guessed))
     return found
 
@@ -213,7 +220,9 @@ def _equal(kind: pa.DataType, column: int, parent_kind: pa.DataType, parent_colu
     return " = ".join(rf"regexp_replace({cell}::VARCHAR, '^(-?\d+)[.]0+$', '\1')" for cell in cells)
 
 
-def _matched(tables: Tables, table: str, columns: tuple[int, ...], parent: str, theirs: tuple[int, ...]) -> ForeignKey:
+def _matched(
+    tables: Tables, table: str, columns: tuple[int, ...], parent: str, theirs: tuple[int, ...], lenient: bool
+) -> ForeignKey | None:
     """Join a foreign key. An empty one gives no edge. Nor does one that matches no row, as long as most do."""
     own, other, work = tables.copies[table], tables.copies[parent], tables.work
     equal = " AND ".join(_equal(own.types[a], a, other.types[b], b) for a, b in zip(columns, theirs, strict=True))
@@ -229,6 +238,11 @@ def _matched(tables: Tables, table: str, columns: tuple[int, ...], parent: str, 
         )
         name = ",".join(own.names[at] for at in columns)
         example = f"Row {row + 1:,} of {own.origin} has {excerpt(value)!r}, which {parent} lacks"
+        if matched < _FEW * filled and lenient:
+            tables.notes.append(
+                f"Warning: {table}.{name} matches few rows of {parent}, so it gives no edges. {example}."
+            )
+            return None
         if matched < _FEW * filled:
             raise InputError(
                 f"{table_key(table, 'foreign_keys')}: {name!r} matches a row of {parent} in only {matched:,} of "

@@ -46,14 +46,14 @@ def find_leaks(tables: Tables, keys: Sequence[ForeignKey], times: Mapping[str, T
     work.db.execute(f"CREATE OR REPLACE TEMP TABLE seeds AS {sample}").fetchall()
     labels = list(_labels(work.arrow("SELECT y FROM seeds ORDER BY seed")["y"], seeds.are_numbers))
     ways: list[tuple[str, ForeignKey | None, str]] = [(seeds.table, None, "SELECT seed, row FROM seeds")]
-    for key in keys:
-        if key.table == seeds.table:
-            ways.append((key.parent, None, f"SELECT seed, parent AS row FROM seeds JOIN {key.sql} USING (row)"))
-        if key.parent == seeds.table:
-            rows = f"SELECT seed, moment, k.row FROM seeds JOIN {key.sql} AS k ON parent = seeds.row"
-            if time := times.get(key.table):
+    for link in keys:
+        if link.table == seeds.table != link.parent:
+            ways.append((link.parent, None, f"SELECT seed, parent AS row FROM seeds JOIN {link.sql} USING (row)"))
+        if link.parent == seeds.table:
+            rows = f"SELECT seed, moment, k.row FROM seeds JOIN {link.sql} AS k ON parent = seeds.row"
+            if time := times.get(link.table):
                 rows = f"FROM ({rows}) JOIN {time.sql} USING (row) WHERE moment IS NULL OR moment = {time.number}"
-            ways.append((key.table, key, f"SELECT seed, min(row) AS row FROM ({rows}) GROUP BY seed"))
+            ways.append((link.table, link, f"SELECT seed, min(row) AS row FROM ({rows}) GROUP BY seed"))
     for table, key, rows in ways if labels else ():
         copy = tables.copies[table]
         columns = [at for at in tables.free_columns(table) if not pa.types.is_nested(copy.types[at])]

@@ -54,7 +54,9 @@ class Query:
                     f"{key}: a query reads only the database's tables, and cannot call {name}. Remove that"
                 )
         return cls(
-            text, key, frozenset(node["table_name"].lower() for node in nodes if node.get("type") == "BASE_TABLE")
+            _as_subquery(text),
+            key,
+            frozenset(node["table_name"].lower() for node in nodes if node.get("type") == "BASE_TABLE"),
         )
 
     def save(self, tables: Mapping[str, tuple[Path, Sequence[str]]], file: Path, timeout_s: float) -> None:
@@ -83,6 +85,14 @@ class Query:
                 raise InputError(f"{self.key}: it failed: {excerpt(cause, 400).rstrip('.')}. Mend the query") from None
             finally:
                 deadline.cancel()
+
+
+def _as_subquery(text: str) -> str:
+    """Return one statement without its semicolons, and with a line break after any last comment."""
+    data = bytearray(text.encode())
+    for start in (start for start, _ in duckdb.tokenize(text) if data[start : start + 1] == b";"):
+        data[start] = ord(" ")
+    return f"{data.decode()}\n"
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:

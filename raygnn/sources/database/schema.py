@@ -21,7 +21,7 @@ from raygnn.spec.database import NONE, table_key
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.tables import Feature
 
-_INHERITED = {"query", "scale", "missing", "na_values", "match_case", "date_order"}
+_INHERITED = {"query", "scale", "missing", "na_values", "match_case", "date_order", "decimal"}
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def schema_with(
     links: Sequence[ForeignKey],
 ) -> Schema:
     """Do the rest of `infer_schema`, once the keys are known."""
-    tables, links = _connected(tables, links, target)
+    tables, links = connected(tables, links, target)
     label_time = None if labels is None else _label_time(tables, build_config, labels)
     names = {name: spec.time for name, spec in tables.specs.items() if spec.time is not None}
     is_temporal = label_time is not None or _has_timed_seeds(tables, target)
@@ -111,7 +111,7 @@ def schema_with(
     return replace(schema, features=_features(schema, leaks, named, is_temporal))
 
 
-def _connected(tables: Tables, links: Sequence[ForeignKey], target: str | None) -> tuple[Tables, list[ForeignKey]]:
+def connected(tables: Tables, links: Sequence[ForeignKey], target: str | None) -> tuple[Tables, list[ForeignKey]]:
     """Keep the tables that foreign keys join to `target`, or without one to any other table."""
     reached = {each.table for each in links} if target is None else {target}
     while (
@@ -121,8 +121,8 @@ def _connected(tables: Tables, links: Sequence[ForeignKey], target: str | None) 
         reached |= more
     if not (links := [each for each in links if each.table in reached]):
         raise InputError(
-            f"graph.database: no foreign key joins {target or 'any table'} to a table, so there are no edges. Name them "
-            f"under {table_key('TABLE', 'foreign_keys')}, as in {{customer: customers}}"
+            f"graph.database: no foreign key joins {target or 'any table'} to a table, so there are no edges. Name "
+            f"them under {table_key('TABLE', 'foreign_keys')}, as in {{customer: customers}}"
         )
     if apart := [name for name in tables.copies if name not in reached]:
         tables.notes.append(f"Not used, since no foreign key joins them to the rest: the tables {listing(apart, 50)}.")
@@ -210,7 +210,7 @@ def _without_leaking_keys(schema: Schema, leaks: Leaks) -> Schema:
     names = (tables.shown(each.table, each.columns[0]) for each in leaking)
     tables.notes.append(f"Not used, for giving the label away: the foreign keys {listing(names, 50)}.")
     leaks.columns.update((each.table, at) for each in leaking for at in each.columns)
-    tables, links = _connected(tables, [each for each in schema.foreign_keys if each not in leaking], schema.target)
+    tables, links = connected(tables, [each for each in schema.foreign_keys if each not in leaking], schema.target)
     times = {name: time for name, time in schema.times.items() if name in tables.copies}
     return replace(schema, tables=tables, foreign_keys=links, times=times)
 

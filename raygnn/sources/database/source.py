@@ -189,8 +189,8 @@ class DatabaseSource:
                 "forecast made then for the whole period."
             ]
         return [
-            "The database is not frozen: a test seed sees all rows up to its own time. Test scores are those of a model "
-            "whose data is kept up to date. graph.database.freeze changes that."
+            "The database is not frozen: a test seed sees all rows up to its own time. Test scores are those of a "
+            "model whose data is kept up to date. graph.database.freeze changes that."
         ] * bool(schema.times and self._build_config.learns)
 
 

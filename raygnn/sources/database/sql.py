@@ -62,7 +62,7 @@ def literal(text: str) -> str:
 
 
 def scan_of(file: Path) -> str:
-    return f"read_parquet({literal(glob.escape(str(file)))}, hive_partitioning = false)"
+    return f"(FROM read_parquet({literal(glob.escape(str(file)))}, hive_partitioning = false))"
 
 
 def as_arrow(db: duckdb.DuckDBPyConnection, query: str, *, sort: bool = False) -> pa.RecordBatchReader:

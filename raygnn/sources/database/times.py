@@ -69,13 +69,13 @@ def possible_times(tables: Tables, table: str, keys: Sequence[ForeignKey]) -> li
 
 def inferred_times(tables: Tables, keys: Sequence[ForeignKey]) -> dict[str, str]:
     """Return the `time` of each table for which the job sets none, and that has one. Refuse a choice of several."""
-    found = {}
+    found = dict[str, str]()
     for name in (name for name, spec in tables.specs.items() if spec.time is None):
         columns = [tables.copies[name].names[at] for at in possible_times(tables, name, keys)]
         if len(columns) > 1:
             raise InputError(
-                f"{table_key(name, 'time')}: {listing(map(repr, columns), 5)} may each say when a row happened. Without "
-                "the right one, a seed can see the future. Name it here"
+                f"{table_key(name, 'time')}: {listing(map(repr, columns), 5)} may each say when a row happened. "
+                "Without the right one, a seed can see the future. Name it here"
             )
         found |= {name: columns[0]} if columns else {}
     if found:
@@ -86,7 +86,7 @@ def inferred_times(tables: Tables, keys: Sequence[ForeignKey]) -> dict[str, str]
 def resolve_times(tables: Tables, keys: Sequence[ForeignKey], names: Mapping[str, str]) -> dict[str, Time]:
     """Look up each table's `time`, and check that every row has one."""
     times = {table: _time(tables, keys, names, table, name, ()) for table, name in names.items() if name != NONE}
-    for table, time in times.items():
+    for table, time in sorted(times.items(), key=lambda each: each[1].column is None):
         copy, key = tables.copies[table], table_key(table, "time")
         lacking, row = tables.work.first(
             f"SELECT count(*), min(row) FROM {copy.sql} ANTI JOIN (FROM {time.sql} WHERE time IS NOT NULL) USING (row)"
@@ -117,7 +117,8 @@ def _time(
     if not ways:
         choices = [*copy.names, *(each.parent for each in own)]
         raise InputError(
-            f"{key}: {table} has no column {excerpt(name)!r}, and no foreign key to such a table. {suggest(way, choices)}"
+            f"{key}: {table} has no column {excerpt(name)!r}, and no foreign key to such a table. "
+            + suggest(way, choices)
         )
     if len(ways) > 1:
         first = copy.names[ways[0].columns[0]]

@@ -3,6 +3,7 @@
 The copies have the columns `row`, `c0`, `c1` and so on, so that no text of the user's is part of raygnn's own queries.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -96,7 +97,13 @@ class Workspace:
             name: self.table(name, asking) for name in {**self.stored, **self.specs} if name.lower() in query.tables
         }
         file = NamedFile(self.new_file(), f"the result of {query.key}")
-        query.save({name: (each.file, each.names) for name, each in read.items()}, file.path, self.timeout_s)
+        try:
+            query.save({name: (each.file, each.names) for name, each in read.items()}, file.path, self.timeout_s)
+        except InputError as error:
+            for copy in read.values() if re.search("VARCHAR|string", str(error)) else ():
+                for at in (at for at in copy.problems if copy.names[at].lower() in query.text.lower()):
+                    raise InputError(f"{error}. {copy.names[at]!r} is text, since {copy.problems[at]}") from None
+            raise
         return self.copy_of(file, spec, query.key)
 
     def copy_of(self, inputs: Inputs, spec: Files, key: str, *, has_types: bool = True) -> Copy:

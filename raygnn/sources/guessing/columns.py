@@ -18,7 +18,7 @@ from raygnn.sources.tables.columns.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
-_MOST_CLASSES_AS_NUMBERS = 50
+MOST_CLASSES_AS_NUMBERS = 50
 _UNIX_TIME = r"[3-9]\d{8}|1\d{9}(\d{3}){0,3}"  # from 1979 to 2033, in seconds down to nanoseconds
 
 
@@ -77,7 +77,7 @@ def read_label(table: GuessedTable, column: int) -> np.ndarray:
     try:
         numbers = Numbers(file, column).read(values, sample["row"].to_numpy())[:, 0]
         distinct = np.unique(numbers[~np.isnan(numbers)])
-        if len(distinct) > _MOST_CLASSES_AS_NUMBERS or (distinct % 1 > 0).any():
+        if len(distinct) > MOST_CLASSES_AS_NUMBERS or (distinct % 1 > 0).any():
             return numbers
         return np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers))
     except InputError:
@@ -129,7 +129,7 @@ def _encoded(table: GuessedTable, columns: list[int], notes: list[str]) -> dict[
 def _as_columns(values: np.ndarray | csr_array) -> np.ndarray:
     """Return a row for each number of a feature, or one row with the codes of its categories."""
     if isinstance(values, np.ndarray):
-        return values.T[:_MOST_CLASSES_AS_NUMBERS]
+        return values.T[:MOST_CLASSES_AS_NUMBERS]
     return category_codes(values)[None]
 
 

@@ -27,6 +27,8 @@ class Guess:
     notes: list[str]
     tables: list[dict[str, Any]]
     """The sections of `graph` that have a `path`."""
+    is_temporal: bool = False
+    """Whether the graph is a database whose rows are predicted as of their own times."""
 
 
 def guess_job(nodes_path: str | None, edges_path: str, label: str | None) -> Guess:

@@ -140,7 +140,7 @@ class StoreRequest:
                 whole = next(filter(None, stores), None)
             partitions = choose(whole.dimensions) if self.partitions is None and whole else self.partitions
             for name in dict.fromkeys(each for each in (*first, f"{stem}-{partitions}") if each in names):
-                if (found := _reuse(cache / name, say)) is not None:
+                if (found := reuse_cached(cache / name, say)) is not None:
                     say(f"Reusing the store at {cache / name}")
                     return found
             return None
@@ -151,7 +151,7 @@ class StoreRequest:
 
         def publisher(count: int) -> StorePublisher:
             place = cache / f"{stem}-{count}"
-            reuse = partial(_reuse, place, lambda _: None)
+            reuse = partial(reuse_cached, place, lambda _: None)
             return StorePublisher(place, self.fingerprint, count, reuse, say, self._conventions)
 
         build = self._build(cache / f"{PIECES}-{stem}", "graph.cache_dir", say)
@@ -256,7 +256,7 @@ class StoreRequest:
         return Build(pipeline, self.fingerprint, self._workers.runner, work, key, say)
 
 
-def _reuse(place: Folder, say: Say) -> OpenStore | None:
+def reuse_cached(place: Folder, say: Say) -> OpenStore | None:
     """Open a cached store. Return None if there is none, or if it is damaged."""
     if MANIFEST not in place.names():
         return None

@@ -149,10 +149,10 @@ def narrowed(values: np.ndarray) -> np.ndarray:
 
 
 def _encode(columns: Sequence[FeatureColumn], file: Header, batch: pa.Table) -> FeatureChunk:
-    return _side_by_side([column.encode(file, batch) for column in columns])
+    return side_by_side([column.encode(file, batch) for column in columns])
 
 
-def _side_by_side(parts: list[FeatureChunk]) -> FeatureChunk:
+def side_by_side(parts: list[FeatureChunk]) -> FeatureChunk:
     """Concatenate chunks along the feature dimension. The result is sparse if any chunk is."""
     if any(scipy.sparse.issparse(part) for part in parts):
         return scipy.sparse.hstack([csr_array(part) for part in parts], format="csr")
@@ -216,5 +216,5 @@ def _chunks(buckets: Sequence[Bucket], rows: int) -> Iterator[FeatureChunk]:
     matrices = list(map(_in_order, buckets))
     for start in range(0, buckets[0].rows, rows):
         parts = [x[start : start + rows] for x in matrices]
-        chunk = _side_by_side([x.astype(np.float64) if isinstance(x, np.ndarray) else x for x in parts])
+        chunk = side_by_side([x.astype(np.float64) if isinstance(x, np.ndarray) else x for x in parts])
         yield np.ascontiguousarray(chunk) if isinstance(chunk, np.ndarray) else chunk

@@ -57,7 +57,7 @@ def _firsts(columns: Columns) -> Outputs:
 
 
 def _kept(columns: Columns, ends: list[float], horizon: float, kind: TimeKind) -> Outputs:
-    split, counts = columns["split"].copy(), {}
+    split, counts = columns["split"].copy(), dict[str, int]()
     for at, end in zip((TRAIN, VAL), ends, strict=True):
         rows = np.flatnonzero(split == at)
         crossing = rows[elapsed(columns["time"][rows], np.array([end]), kind) < horizon]

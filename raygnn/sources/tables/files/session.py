@@ -104,6 +104,7 @@ def _ignores_nothing(name: str) -> bool:
 
 def fingerprint_of(inputs: Inputs, ignores: Callable[[str], bool] = _ignores_nothing) -> Any:
     """Return what identifies a table's data in a fingerprint: its files and hive keys, or a hash of its rows."""
+    assert not isinstance(inputs, NamedFile)
     if isinstance(inputs, SavedTable):
         return inputs.fingerprint
     if isinstance(inputs, list):
