@@ -11,7 +11,7 @@ IN_BUNDLE := $(wildcard $(addsuffix /ray/__init__.py,$(subst :, ,$(PYTHONPATH)))
 PACK := ../shared/bin/offline-bundle
 
 .PHONY: install demo test test-slow test-all gpu-check gpu-bundle bench bench-scale bench-memory bench-recovery bench-start
-.PHONY: bench-links packages soak lint format
+.PHONY: bench-links bench-serving packages text-model soak lint format
 
 install: .venv/precompiled
 
@@ -29,6 +29,11 @@ packages: .venv/installed
 .venv/precompiled: .venv/installed
 	$(BIN)/raygnn precompile
 	touch $@
+
+# Tests run offline, so the model of `encoding: text` is fetched first. Without it, those that need it are skipped.
+export HF_HOME ?= $(CURDIR)/.venv/models
+text-model: .venv/installed
+	$(BIN)/python -c "from raygnn.sources.text.models import folder_of; folder_of('all-MiniLM-L6-v2')"
 
 demo: install
 	$(WRAP) $(BIN)/raygnn run jobs/quickstart.yaml resources.trainers=2
@@ -71,6 +76,12 @@ bench-scale: install
 bench-links: install
 	@test -n "$$RAYGNN_TEST_DATA" || { echo 'Set RAYGNN_TEST_DATA to the folder that holds gowalla'; exit 2; }
 	@status=0; for name in recommender top_k embeddings knowledge_graph relations temporal baselines; do \
+		echo "== $$name"; $(WRAP) $(BIN)/python -u -m tests.benchmarks.$$name || status=1; \
+	done; exit $$status
+
+bench-serving: install text-model
+	@test -n "$$RAYGNN_TEST_DATA" || { echo 'Set RAYGNN_TEST_DATA to the folder that holds formula1'; exit 2; }
+	@status=0; for name in databases text serving; do \
 		echo "== $$name"; $(WRAP) $(BIN)/python -u -m tests.benchmarks.$$name || status=1; \
 	done; exit $$status
 

@@ -8,8 +8,10 @@ RUN apt-get update && apt-get install --yes --no-install-recommends wget gcc lib
 
 COPY pyproject.toml constraints.txt README.md /tmp/source/
 COPY raygnn /tmp/source/raygnn
+# Optional extras, such as serve,text
+ARG EXTRAS=
 RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install --constraint /tmp/source/constraints.txt /tmp/source && rm -rf /tmp/source
+    pip install --constraint /tmp/source/constraints.txt "/tmp/source${EXTRAS:+[$EXTRAS]}" && rm -rf /tmp/source
 COPY jobs /opt/raygnn/jobs
 
 # Debian's login shells, in which KubeRay may start Ray, set PATH anew.

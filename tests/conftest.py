@@ -10,6 +10,8 @@ if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported, which PyG may do.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Where a trainer has several threads anyway, they sleep instead of spinning.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  At Ray's 15, actors would wait for all tests beside them.
+os.environ.setdefault("HF_HOME", str(Path(__file__).parents[1] / ".venv" / "models"))  # `make text-model` fills it.
+os.environ["HF_HUB_OFFLINE"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import forks  # noqa: E402
@@ -82,6 +84,19 @@ def real_graphs():
     if not os.environ.get("RAYGNN_TEST_DATA"):
         pytest.skip("RAYGNN_TEST_DATA does not name the folder of real graphs")
     return Path(os.environ["RAYGNN_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def text_model():
+    """The folder of the default text model."""
+    from raygnn import InputError
+    from raygnn.sources.text.models import folder_of
+    from raygnn.spec.tables import TEXT_MODEL
+
+    try:
+        return folder_of(TEXT_MODEL)
+    except InputError:
+        pytest.skip(f"{TEXT_MODEL} has not been downloaded. make text-model does that")
 
 
 @pytest.fixture(scope="session")

@@ -138,7 +138,7 @@ class Execution:
             with giving_up(f"Could not write to {folder.location}"):
                 folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)
                 folder.describe_model(settings, graph=graph, inference=self._inference)
-            folder.text_models = text_model_files(TrainedGraph.of(manifest))
+            folder.text_models = text_model_files(TrainedGraph.of(manifest), spec)
             events.notify("run_folder", path=str(folder.location))
             events.say(f"The run folder is {folder.location}")
             checkpoints = folder.checkpoints(spec.checkpoints.keep, manifest.assignment)

@@ -2,31 +2,31 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import PrivateAttr, field_validator, model_validator
+from pydantic import PrivateAttr, model_validator
 
 from raygnn.spec.fields import AtMost, InputLocation, KeyProblem, Listed, Seconds, Section
 from raygnn.spec.tables import Feature, Files, NumberRules, Query, Separator
 
 NONE = ""
 """The `id` or `time` of a table that has none. A job file writes it as `false`."""
+_ColumnOrNone = Annotated[
+    str | None,
+    BeforeValidator(lambda given: NONE if given is False else given),
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"const": False}, {"type": "null"}]}),
+]
 
 
 class DatabaseTable(Files, NumberRules):
     """What a job says about one table. The keys, the time and the features that it leaves unset are inferred."""
 
     query: Query | None = None
-    id: str | None = None
+    id: _ColumnOrNone = None
     foreign_keys: dict[str, str] | None = None
-    time: str | None = None
+    time: _ColumnOrNone = None
     features: Annotated[list[Feature], Listed] | None = None
     label: Annotated[list[str], Listed] = []
     unlabelled: Annotated[list[str], Listed] = []
     label_separator: Separator | None = None
-
-    @field_validator("id", "time", mode="before")
-    @classmethod
-    def _false_is_none(cls, given: Any) -> Any:
-        return NONE if given is False else given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

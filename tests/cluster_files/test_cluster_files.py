@@ -46,8 +46,12 @@ def read(name, old="", new=""):
     return documents(name, old, new)[-1]
 
 
+def cluster_of(file):
+    return file["spec"]["rayClusterConfig" if file["kind"] == "RayService" else "rayClusterSpec"]
+
+
 def groups(job):
-    cluster = job["spec"]["rayClusterSpec"]
+    cluster = cluster_of(job)
     return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
 
 
@@ -85,7 +89,7 @@ def check_metrics(file):
 
 
 def check_authentication(file):
-    assert (file["spec"]["rayClusterSpec"]["authOptions"]["mode"] if "spec" in file else file["auth_mode"]) == "token"
+    assert (cluster_of(file)["authOptions"]["mode"] if "spec" in file else file["auth_mode"]) == "token"
     assert "RAY_AUTH" not in json.dumps(file)  # Such a variable would win.
 
 
@@ -134,7 +138,27 @@ def check_autoscaling(job):
         assert any(kind["resources"].get(resource) and kind["max_workers"] > kind["min_workers"] for kind in kinds)
 
 
+def check_application(service):
+    """Ray Serve accepts the config, and builds the application with replicas that the workers have CPUs for."""
+    from ray._common.utils import import_attr
+    from ray.serve._private.api import call_user_app_builder_with_args_if_necessary
+    from ray.serve.schema import ServeDeploySchema
+
+    (config,) = ServeDeploySchema.model_validate(yaml.safe_load(service["spec"]["serveConfigV2"])).applications
+    args = config.args | {"run": config.args["run"].replace("REPLACE_ME", "bucket")}
+    deployment = call_user_app_builder_with_args_if_necessary(import_attr(config.import_path), args)._bound_deployment
+    (workers,) = cluster_of(service)["workerGroupSpecs"]
+    cpus = workers["replicas"] * int(workers["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"])
+    assert deployment.num_replicas * deployment.ray_actor_options["num_cpus"] <= cpus
+
+
 SPOILT = [
+    ("rayservice.yaml", start_options, "num-cpus:", "cpus:"),
+    ("rayservice.yaml", check_authentication, "{mode: token}", "{mode: disabled}"),
+    ("rayservice.yaml", check_dashboard, "ClusterIP", "LoadBalancer"),
+    ("rayservice.yaml", check_shared_memory, "sizeLimit: 1Gi", "sizeLimit: 0Gi"),
+    ("rayservice.yaml", check_application, "replicas: 4", "replicas: 7"),
+    ("rayservice.yaml", check_application, "num_neighbors:", "fan_outs:"),
     *(
         (name, *case)
         for name in LAUNCHED
@@ -221,6 +245,13 @@ def test_only_the_rayjobs_own_pods_reach_its_trainers(old, new):
     check_network_policy(*documents("rayjob.yaml"))
     with pytest.raises(AssertionError):
         check_network_policy(*documents("rayjob.yaml", old, new))
+
+
+def test_only_labelled_clients_reach_the_rayservice():
+    policy, service = documents("rayservice.yaml")
+    for pod in (each["template"]["metadata"]["labels"] for each in groups(service)):
+        assert [admits(policy, {"raygnn/client": "raygnn-scorer"}, pod, port) for port in (8000, 8265)] == [True, False]
+        assert admits(policy, pod, pod, 6379) and not admits(policy, {}, pod, 8000)
 
 
 def closed(schema):

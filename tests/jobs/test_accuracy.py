@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch_geometric.nn import GCN
 
-from tests.support.examples import check_cora, check_facebook, example_runs, mean_of
+from tests.support.examples import JOBS, check_cora, check_facebook, check_formula1_future, example_runs, mean_of
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +21,14 @@ def runs(real_graphs, tmp_path, monkeypatch):
 def test_cora(runs):
     whole, sampled = check_cora(runs("cora-full")), check_cora(runs("cora"))
     assert sampled == pytest.approx(whole, abs=0.005), "every neighbour is the same training"
+
+
+def test_formula1(runs, tmp_path):
+    (run, *_) = done = runs("formula1", overrides={"graph.database.freeze": False, "training.epochs": 1})
+    assert run.predictions.to_pandas()["split"].value_counts().to_dict() == {"train": 11_411, "val": 566, "test": 702}
+    assert mean_of(done, "roc_auc") > 0.78
+    assert check_formula1_future(run, tmp_path) > 0.1
+    assert len((JOBS / "formula1.yaml").read_text().splitlines()) <= 35
 
 
 def plain_gcn_accuracy(folder, seed):

@@ -29,7 +29,7 @@ python() { %s "$@"; }
 raygnn() { [[ "$1" != @(run|tune) ]] || set -- "$@" resources.executor=local; python "$(type -P raygnn)" "$@"; }
 """
 LOCAL_ONLY = {"bottleneck", "callbacks", "comparing", "nightly", "node-prediction", "own-model", "predicting", "tuning"}
-LOCAL_ONLY |= {"knowledge-graphs", "recommenders", "temporal-links"}
+LOCAL_ONLY |= {"knowledge-graphs", "recommenders", "temporal-links", "databases", "text", "serving"}
 
 
 def case(page):

@@ -10,6 +10,7 @@ from statistics import mean
 
 import numpy as np
 import pandas as pd
+import yaml
 
 import raygnn
 
@@ -75,3 +76,23 @@ def check_facebook(runs, real_graphs):
     test = table[table["split"] == "test"]
     assert len(table) == 22_470
     assert (test["prediction"] == test["page_type"]).mean() == runs[0].metrics["test"]["accuracy"] >= 0.93
+
+
+def check_formula1_future(run, folder, day="2011-06-01"):
+    """Predict with the races after `day` changed, and return how far the later scores move. No earlier one may."""
+    changed = shutil.copytree(os.environ["FORMULA1_DIR"], folder / "changed", copy_function=shutil.copyfile)
+    changed.chmod(0o755)
+    races = pd.read_csv(changed / "races.csv")
+    for name in ("results", "qualifying", "driver_standings", "constructor_results", "constructor_standings"):
+        table = pd.read_csv(changed / f"{name}.csv", dtype=str, keep_default_na=False)
+        is_later = table["raceId"].astype(int).isin(races["raceId"][races["date"] > day])
+        for column in {"points", "position", "positionOrder", "grid", "laps", "statusId"} & {*table}:
+            table.loc[is_later, column] = table[column][is_later].to_numpy()[::-1]
+        table[~(is_later & (table.index % 7 == 0))].to_csv(changed / f"{name}.csv", index=False)
+    job = yaml.safe_load((JOBS / "formula1.yaml").read_text()) | {"graph": {"database": str(changed)}}
+    before, after = (
+        each.to_pandas().set_index(["time", "id"])["score"].sort_index()
+        for each in (run.predictions, raygnn.predict(run, graph=job, output=folder / "changed-scores"))
+    )
+    np.testing.assert_allclose(after[:day], before[:day], atol=1e-6)
+    return (after - before).abs().max()

@@ -177,6 +177,8 @@ class Labels:
     """The targets of an earlier model whose label scaling is reused, so that its outputs keep their meaning."""
     withhold: Mapping[str, bool] = field(default_factory=dict)
     """Whether each named feature of the seeds leaks the label. Features not named here are checked by their values."""
+    frozen_at: Sequence[float] = ()
+    """As `Targets.frozen_at`."""
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,10 @@ class Targets:
     """
     age_range: list[float] = field(default_factory=list)
     """The shortest and the longest age of an edge that its encoding tells apart. Empty unless sampling is temporal."""
+    horizon: float = 0.0
+    """How long after its time a label becomes known, in the times' own units or in seconds. 0 if that is not stated."""
+    frozen_at: list[float] = field(default_factory=list)
+    """If the graph is a frozen database, the time at which it ends, as a number."""
 
     def size(self, split: str) -> int:
         return sum(self.counts[split])

@@ -1,11 +1,14 @@
 """A run's copies of the text models that encoded its features, so that it predicts wherever it is taken."""
 
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from raygnn.graph.format.schema import FeatureGroup
 from raygnn.sources.text.models import files_of, local_folder
 from raygnn.sources.trained import TrainedGraph
+from raygnn.spec.inputs import tables_of
+from raygnn.spec.job import JobSpec
 from raygnn.storage import atomic
 from raygnn.storage.cache_folder import cache_folder
 from raygnn.storage.folders import Folder
@@ -13,14 +16,22 @@ from raygnn.storage.folders import Folder
 _TEXT = "text"
 
 
-def text_model_files(graph: TrainedGraph) -> dict[str, Path]:
-    """Return the files to copy into `model/`, by name. A job on a ready-made store may not have the models."""
+def text_model_files(graph: TrainedGraph, spec: JobSpec) -> dict[str, Path]:
+    """Return the files to copy into `model/`, by name.
+
+    A cached store may name another folder for the same model than the job does. A job on a ready-made store may not
+    have the models at all.
+    """
+    tables = tables_of(spec.graph, spec.task)
+    named = [item.model for _, table in tables for item in getattr(table, "features", None) or () if item.model]
     groups = [*graph.features.values(), *(columns.features for _, columns in graph.edges)]
     encoders = {group.encoder for each in groups for group in each if group.encoder and group.encoder.model}
     return {
         f"{_TEXT}/{encoder.digest}/{name}": file
         for encoder in encoders
-        if (folder := local_folder(encoder))
+        for folder in islice(
+            filter(None, (local_folder(replace(encoder, model=x)) for x in (encoder.model, *named))), 1
+        )
         for name, file in files_of(folder).items()
     }
 

@@ -93,7 +93,9 @@ class DatabaseSource:
                 lambda table: given[id(table.path)] if id(table.path) in given else inputs[table.path],
             )
             notes = [*schema.tables.notes, *read.notes, *self._what_is_seen(schema)]
-            yield replace(read, notes=notes, conventions={"database": schema.spelled_out()})
+            starts = self._graph.split.starts if self._database.freeze and self._graph.split else None
+            labels = replace(read.labels, frozen_at=(starts or [])[1:])
+            yield replace(read, labels=labels, notes=notes, conventions={"database": schema.spelled_out()})
 
     @contextmanager
     def opened(self, scratch: Path) -> Iterator[OpenDatabase]:

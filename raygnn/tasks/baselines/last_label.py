@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from raygnn.graph.format.manifest import Manifest, target_file
+from raygnn.graph.format.manifest import Manifest, Targets, target_file
 from raygnn.graph.format.pairs import PairCoding
+from raygnn.graph.format.schema import TimeKind
+from raygnn.graph.format.times import are_dates, as_numbers, convert
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_blocks, take_in_windows
 from raygnn.tasks.base import Baseline, MetricInputs
@@ -18,6 +20,7 @@ _ROWS_AT_ONCE, _VALUES_AT_ONCE = 2**18, 2**21
 def last_label(manifest: Manifest, files: LocalArrays, labels: Labels, *, all_scores: bool) -> Baseline | None:
     """Predict the latest label from strictly before a seed's time, in any split, or else the trivial guess.
 
+    A label with a horizon counts only once that has passed, and in a frozen database only if it had by then.
     Return None unless some validation or test seed has such a label.
     """
     targets = manifest.targets
@@ -51,7 +54,7 @@ def _earlier_rows(manifest: Manifest, files: LocalArrays, split: str) -> np.ndar
     key, time = (np.concatenate(each) for each in zip(*_keys_and_times(manifest, files, split), strict=True))
     keys, key = np.unique(key, return_inverse=True)
     times, time = np.unique(time, return_inverse=True)
-    span = len(times) + 1
+    span, targets = len(times) + 1, manifest.targets
     seeds, seed = np.unique(key * span + time, return_inverse=True)
     del key, time
     latest, row, first = np.full(len(seeds), -np.inf), np.full(len(seeds), -1), 0
@@ -59,13 +62,25 @@ def _earlier_rows(manifest: Manifest, files: LocalArrays, split: str) -> np.ndar
         rows, first = np.arange(first, first + len(key)), first + len(key)
         group = np.minimum(np.searchsorted(keys, key), len(keys) - 1)
         rows, group, time = (each[keys[group] == key] for each in (rows, group, time))
-        to = np.searchsorted(seeds, group * span + np.searchsorted(times, time, "right"))
+        known = _known_from(targets, time)
+        to = np.searchsorted(seeds, group * span + np.searchsorted(times, known))
         is_seen = to < np.searchsorted(seeds, (group + 1) * span)
+        for end in targets.frozen_at:
+            is_seen &= as_numbers(known, targets.time or "number") <= end
         rows, to, time = rows[is_seen], to[is_seen], time[is_seen]
         np.maximum.at(latest, to, time)
         np.maximum.at(row, to[time == latest[to]], rows[time == latest[to]])
     giver = np.maximum.accumulate(np.where(row >= 0, np.arange(len(row)), 0))
     return np.where(seeds[giver] // span == seeds // span, row[giver], -1)[seed]
+
+
+def _known_from(targets: Targets, time: np.ndarray) -> np.ndarray:
+    """Return the first stored time at which the labels of these times are known."""
+    assert targets.time is not None
+    if not targets.horizon:
+        return np.asarray(np.nextafter(time, np.inf))
+    plain: TimeKind = "date" if are_dates(targets.time) else "number"
+    return convert(as_numbers(time, targets.time) + targets.horizon, plain, targets.time)
 
 
 def _keys_and_times(manifest: Manifest, files: LocalArrays, split: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import shutil
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ from tests.support.databases import (
     timed_store,
     train_small,
 )
-from tests.support.graphs import make_store
+from tests.support.graphs import StoreContents, make_store
 from tests.support.tables import notes
 
 
@@ -68,6 +69,23 @@ def test_rows_of_the_test_period_change_nothing_of_training(tmp_path, freeze):
     first, second = (scores(run.predictions)["2024-10-01":] for run in runs)
     assert ((first - second).abs().max() < 1e-6) == freeze
     assert ("The database is frozen at 2024-10-01" in (runs[0].path / "events.jsonl").read_text()) == freeze
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_the_baseline_repeats_only_labels_that_were_known(tmp_path, freeze):
+    run = train_small(tmp_path / "run", timed_graph(save_database(tmp_path), freeze=freeze), epochs=1, task=CHURN)
+    store = StoreContents(Path(run.result["graph"]["store"]))
+    rows = pd.concat(
+        pd.DataFrame({name: store.seeds(split, name) for name in ("node", "y")}).assign(
+            time=labels_at(store, split), split=split
+        )
+        for split in ("train", "val", "test")
+    ).sort_values("time")
+    test = rows[rows["split"] == "test"]
+    known = rows.assign(time=rows["time"] + pd.Timedelta(days=30))
+    known = known[known["time"] <= ("2024-10-01" if freeze else "2100-01-01")]
+    last = pd.merge_asof(test, known, on="time", by="node")
+    assert run.baselines["repeat"]["test"]["accuracy"] == pytest.approx((last["y_x"] == last["y_y"]).mean())
 
 
 def test_a_run_predicts_after_its_store_is_gone(tmp_path):

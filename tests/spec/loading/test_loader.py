@@ -160,6 +160,16 @@ def test_a_split_may_begin_on_a_date_in_any_form(tmp_path, day):
 
 @pytest.mark.parametrize("job", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda job: job.name)
 def test_the_example_jobs_load(job, monkeypatch):
-    for name in ("FACEBOOK", "IMDB", "CHAMELEON", "MOVIELENS", "COLLEGE_MESSAGES", "CORA_TEXT", "GOWALLA", "FB15K_237"):
+    for name in (
+        "FACEBOOK",
+        "IMDB",
+        "CHAMELEON",
+        "MOVIELENS",
+        "COLLEGE_MESSAGES",
+        "CORA_TEXT",
+        "GOWALLA",
+        "FB15K_237",
+        "FORMULA1",
+    ):
         monkeypatch.setenv(f"{name}_DIR", "/data")
     assert load_spec(job).name == job.stem

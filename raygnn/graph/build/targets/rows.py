@@ -23,6 +23,7 @@ from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import Array, GraphInput, Labels
 from raygnn.graph.format.manifest import SPLITS, Targets
+from raygnn.spec.fields import duration
 from raygnn.spec.task import LabelType, Task
 
 _COUNTING = "counting each node's seeds"
@@ -85,6 +86,8 @@ def find_targets(steps: Steps, graph: GraphInput, build_config: BuildConfig) -> 
         split = split_labelled(steps, graph, targets, arrays, labelled, build_config.split)
         if build_config.task.labels and (horizon := build_config.task.labels.horizon):
             split = within_horizon(steps, split, times_of(targets, arrays), horizon, build_config.split, graph.notes)
+            targets = replace(targets, horizon=duration(horizon))
+        targets = replace(targets, frozen_at=list(labels.frozen_at))
         training = TrainingRows(steps, targets, arrays | {"given": StoredArray.of(labels.y)}, split)
         targets = training.with_statistics()
         if labels.scaled_as is not None:
