@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import BeforeValidator, PrivateAttr, WithJsonSchema, model_validator
 
 from raygnn.spec.fields import AtMost, InputLocation, KeyProblem, Listed, Seconds, Section
 from raygnn.spec.tables import Feature, Files, NumberRules, Query, Separator

@@ -40,16 +40,16 @@ def formula1(goals, folder):
 def _shop(rows, folder, form):
     """Save a database of so many rows: 5% customers, 30% orders and 65% their lines, and 1,000 products."""
     customers, orders, lines = rows // 20, rows * 3 // 10, rows * 13 // 20
+    day = "DATE '2024-01-01' + (hash(i, 1) % 365)::INT"
     tables = {
-        "customers": f"SELECT range AS id, 18 + hash(range) % 60 AS age, 'city' || hash(range, 1) % 50 AS city FROM range({customers})",
-        "products": "SELECT 'p-' || range AS sku, range / 7 AS price FROM range(1000)",
-        "orders": f"SELECT range AS order_id, hash(range) % {customers} AS customer_id, hash(range, 2) % 9999 / 100 AS total, "
-        f"DATE '2024-01-01' + (hash(range, 1) % 365)::INT AS date FROM range({orders})",
-        "order_lines": f"SELECT hash(range) % {orders} AS order_id, 'p-' || hash(range, 1) % 1000 AS item FROM range({lines})",
-    }  # fmt: skip
+        "customers": ("i AS id, 18 + hash(i) % 60 AS age, 'city' || hash(i, 1) % 50 AS city", customers),
+        "products": ("'p-' || i AS sku, i / 7 AS price", 1000),
+        "orders": (f"i AS order_id, hash(i) % {customers} AS customer_id, {day} AS date, i % 999 / 4 AS total", orders),
+        "order_lines": (f"hash(i) % {orders} AS order_id, 'p-' || hash(i, 1) % 1000 AS item", lines),
+    }
     folder.mkdir()
-    for name, query in tables.items():
-        duckdb.sql(query).write_csv(str(folder / f"{name}.csv"))
+    for name, (columns, count) in tables.items():
+        duckdb.sql(f"SELECT {columns} FROM range({count}) AS rows(i)").write_csv(str(folder / f"{name}.csv"))
     if form == "csv":
         return folder
     with closing(sqlite3.connect(folder / "shop.sqlite")) as db:

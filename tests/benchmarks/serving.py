@@ -103,7 +103,8 @@ def load(goals, folder):
             goals.check(
                 found.wrong == found.lost == 0,
                 f"{title}: {REQUESTS / found.took:.0f} requests a second, median {median:.1f} ms, 99th percentile "
-                f"{tail:.1f} ms, longest {worst:.0f} ms. {found.wrong} wrong, {found.retried} retried, {found.lost} lost",
+                f"{tail:.1f} ms, longest {worst:.0f} ms. {found.wrong} wrong, {found.retried} retried, "
+                f"{found.lost} lost",
             )
 
 

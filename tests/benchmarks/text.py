@@ -82,8 +82,8 @@ def compare(encoding, goals, folder):
         theirs.append(_plain_pyg(x, adjacency, y, split, seed))
     goals.check(
         mean(ours) > mean(theirs) - 0.01,
-        f"{encoding}: test accuracy {mean(ours):.4f} {np.round(ours, 3)}, against {mean(theirs):.4f} {np.round(theirs, 3)} "
-        f"in plain PyG. The build took {build_s:.1f} s, and the library's features {library_s:.1f} s",
+        f"{encoding}: test accuracy {mean(ours):.4f} {np.round(ours, 3)}, against {mean(theirs):.4f} "
+        f"{np.round(theirs, 3)} in plain PyG. The build took {build_s:.1f} s, and the library {library_s:.1f} s",
     )
 
 

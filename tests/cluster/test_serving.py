@@ -46,7 +46,7 @@ def test_mistakes_are_reported_before_ray_starts(tmp_path):
         port = taken.getsockname()[1]
         with pytest.raises(InputError, match=f"Cannot listen on 127.0.0.1, port {port}"):
             serve({"run": str(tmp_path)}, "127.0.0.1", port)
-    with pytest.raises(InputError, match="result.json|not a run"):
+    with pytest.raises(InputError, match="result"):
         serve({"run": str(tmp_path)}, "127.0.0.1", port)
     with pytest.raises(InputError, match="replica: unknown key"):
         raygnn.serve_app({"run": str(tmp_path), "replica": 2})

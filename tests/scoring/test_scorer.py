@@ -34,9 +34,16 @@ NODE_JOBS = {
     "labor": {"training": {"sampling": "labor"}, **SAMPLED},
     "drawn by weight": {"edges": {"weight": "strength"}, "graph": {"merge_repeats": "first"}},
     "edge features": {"edges": {"features": ["strength", "channel"]}},
-    "relations": {"model": {"name": "rgcn"}, "edges": {"relation": "channel", "reverse": True}, "graph": {"undirected": None}},
+    "relations": {
+        "model": {"name": "rgcn"},
+        "edges": {"relation": "channel", "reverse": True},
+        "graph": {"undirected": None},
+    },
     "relations as types": {"edges": {"relation": "channel"}, "graph": {"relations": "types"}},
-    "sparse, with embeddings": {"nodes": {"features": [{"column": "bio", "encoding": "words", "width": 128}]}, "model": {"embeddings": {"node": 4}}},
+    "sparse, with embeddings": {
+        "nodes": {"features": [{"column": "bio", "encoding": "words", "width": 128}]},
+        "model": {"embeddings": {"node": 4}},
+    },
     "bf16 features": {"graph": {"feature_dtype": "bf16"}},
     "regression": {"nodes": {"label": "wealth"}, "task": {"name": "node_regression", "transform": "log"}},
     "times of edges": {"nodes": {"time": "since"}, "edges": {"time": "at"}, "model": {"edge_age": True}},
@@ -44,7 +51,7 @@ NODE_JOBS = {
     "no layers": {"model": {"layers": 0}, "training": {"num_neighbors": None}},
     "own model": {"module": TwoGcnLayers},
     "own model, sampled": {"module": TwoGcnLayers, **SAMPLED},
-}  # fmt: skip
+}
 LINKS = {"name": "link_prediction"}
 EDGE_JOBS = {
     "links": {"task": LINKS},
@@ -127,9 +134,12 @@ def test_new_rows_of_a_database(tmp_path):
     )
     new = {
         "customers": [{"id": 7, "age": None, "city": "OSLO"}],
-        "orders": [{"order_id": 900 + at, "customer_id": who, "date": f"2024-10-0{at}", "total": 9.5} for at, who in ((1, 7), (2, 1001))],
+        "orders": [
+            {"order_id": 900 + at, "customer_id": who, "date": f"2024-10-0{at}", "total": 9.5}
+            for at, who in ((1, 7), (2, 1001))
+        ],
         "order_lines": [{"order_id": 901, "item": "p-03", "orders": "2024-10-01"}],
-    }  # fmt: skip
+    }
     whole = {name: pd.concat([frame, pd.DataFrame(new.get(name, []))])[frame.columns] for name, frame in frames.items()}
     graph = {"graph": {"database": str(save_database(tmp_path / "whole", whole))}, "task": task}
     expected = raygnn.predict(run, graph=graph, seeds=[7, 1001], output=tmp_path / "scores").to_pandas()

@@ -19,7 +19,8 @@ GRAPH_SCHEMA = records.Schema(
         "time_range?",
         NodeType: "name offsets features has_ids",
         EdgeType: "name source_type target_type counts cut reverse columns table",
-        Targets: "node_type classes counts kind edges time transform mean scale can_rank age_range? horizon? frozen_at?",
+        Targets: "node_type classes counts kind edges time transform mean scale can_rank age_range? horizon? "
+        "frozen_at?",
         TargetEdges: "types target_type features mirrors symmetric has_hard_negatives relations? mirror_relations? "
         "keeps_held_out? repeats?",
         Features: "groups dtype layout entries",
