@@ -12,6 +12,7 @@ import numpy as np
 from raygnn.graph.build.publishing import StorePublisher
 from raygnn.graph.build.targets.splits import OTHER
 from raygnn.graph.format.manifest import SPLITS, Manifest, target_file
+from raygnn.graph.format.schema import TimeKind
 from raygnn.graph.format.store_files import OpenStore, fetched, in_place
 from raygnn.jobs.prediction.job import ScoringJob
 from raygnn.sampling.source_ids import SourceIds
@@ -42,12 +43,20 @@ class ScoredGraph:
             raise
         self.source_ids = SourceIds(manifest, dict.fromkeys(range(manifest.partitions), self.files))
         self.ids = cache(lambda node_type: IdIndex(self.files, manifest, node_type))
-        self.conventions, self._spec = scoring.trained_on.conventions, scoring.graph
+        self._conventions, self._spec = scoring.trained_on.conventions, scoring.graph
+        self.merge_repeats = self._conventions.get("merge_repeats", "sum")
+        self._timed = manifest.conventions.get("timed", {})
+        names = manifest.relation_names
+        self.relation_places = {name: (at, value) for at, own in enumerate(names) for value, name in enumerate(own)}
+        """Each relation's edge type, and its value in that type's relation column."""
+        reverses = {name.reversed() for name in self.relation_places}
+        self.edge_tables = list({x.table or x.relation: None for x in self.relation_places if x not in reverses})
+        """The names of the input's edge tables."""
 
     def node_table(self, node_type: int) -> NodeTable | DatabaseTable:
         """Return the section that says how a type's rows are written, or the defaults."""
         name = self.manifest.node_types[node_type].name
-        if name in (tables := self.conventions.get("database", {})):
+        if name in (tables := self._conventions.get("database", {})):
             return load_section(DatabaseTable, tables[name], "model.json")
         if name in self._spec.node_tables:
             return self._spec.node_tables[name]
@@ -59,9 +68,26 @@ class ScoredGraph:
 
     def _from_conventions(self, kind: str, name: str) -> dict[str, Any]:
         """Return the keys of a table that the job does not have, since it was given in memory or as a store."""
-        values = dict(self.conventions.get(kind, {}).get(name, {}))
+        values = dict(self._conventions.get(kind, {}).get(name, {}))
         features = values.pop("features", {}).items()
         return values | {"features": [Feature.model_construct(column=column, **keys) for column, keys in features]}
+
+    @property
+    def time_kind(self) -> TimeKind:
+        kinds = [self.manifest.targets.time, *(each.columns.time for each in self.manifest.edge_types)]
+        return next(filter(None, kinds), "number")
+
+    def has_node_times(self, node_type: int) -> bool:
+        return self.manifest.node_types[node_type].name in self._timed.get("nodes", ())
+
+    def has_edge_times(self, edge_type: int) -> bool:
+        """Whether a type's edges have times of their own, and not only those of their sources."""
+        has_times = bool(self.manifest.edge_types[edge_type].columns.time)
+        return has_times and edge_type not in self._timed.get("by_source", ())
+
+    def node_times(self, node_type: int) -> np.ndarray | None:
+        """Return the times of a type's stored nodes, if they are those of the seeds."""
+        return self.seeds[1] if self._timed.get("seeds") and node_type == self.manifest.targets.node_type else None
 
     @cached_property
     def seeds(self) -> tuple[np.ndarray, np.ndarray | None]:

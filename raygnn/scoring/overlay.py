@@ -28,7 +28,7 @@ _OF_EDGES = Partition.draw, Partition.choose, Partition.degrees, Partition.weigh
 
 
 @dataclass(frozen=True)
-class NewEdges:
+class AddedEdges:
     """Edges to add to one stored type."""
 
     columns: Columns
@@ -40,7 +40,7 @@ class NewEdges:
 
 class Overlay(GraphView):
     def __init__(
-        self, base: GraphView, source_ids: SourceIds, x: Mapping[int, FeatureChunk], edges: Mapping[int, NewEdges]
+        self, base: GraphView, source_ids: SourceIds, x: Mapping[int, FeatureChunk], edges: Mapping[int, AddedEdges]
     ) -> None:
         """`base` has all partitions. `x` has the features of each type's new nodes, and `edges` is by edge type."""
         vars(self).update(vars(base))
@@ -146,7 +146,7 @@ def _feature_arrays(x: FeatureChunk, features: Features) -> dict[str, np.ndarray
     return {"x_indptr": indptr, "x_column": column, "x_value": sparse.data.astype(np.float32)}
 
 
-def _in_edges(base: GraphView, edge_type: int, targets: np.ndarray, new: NewEdges | None) -> tuple[Columns, int]:
+def _in_edges(base: GraphView, edge_type: int, targets: np.ndarray, new: AddedEdges | None) -> tuple[Columns, int]:
     """Return the arrays of one type's edges into `targets`, in a store's order, and how many edges it has gained."""
     kind = base.manifest.edge_types[edge_type]
     known = targets[targets < base.manifest.node_types[kind.target_type].count]

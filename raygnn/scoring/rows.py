@@ -1,5 +1,6 @@
 """Encode raw rows, given as dicts, as a store's build did for a trained model."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from raygnn.graph.format.times import are_dates, convert
 from raygnn.sources.database.expansion import CONSTANT
 from raygnn.sources.tables.columns.categories import categories_of
 from raygnn.sources.tables.columns.features import FeatureColumn, trained_column
+from raygnn.sources.tables.columns.splits import snake_case
 from raygnn.sources.tables.columns.times import read_times
 from raygnn.sources.tables.columns.values import items_of
 from raygnn.sources.tables.features import side_by_side
@@ -58,6 +60,10 @@ class Rows:
         keys = [name.lower() for name in names if name]
         return [at for at, row in enumerate(self.values) if any(row.get(key) is not None for key in keys)]
 
+    def named_like(self, pattern: str) -> str | None:
+        """Return the first key that matches a pattern of names, as the reader of tables finds a column unnamed."""
+        return next((key for row in self.values[:1] for key in row if re.fullmatch(pattern, snake_case(key))), None)
+
     def column(self, *names: str | None) -> list[Any]:
         """Return each row's value under the first of the names that it has. A row must have one, if only as None."""
         given, cells = [name for name in names if name], []
@@ -80,12 +86,13 @@ class _Column(Header):
 
     def __init__(self, rows: Rows, names: Sequence[str | None], spec: Files) -> None:
         name = next(filter(None, names))
-        self._rows, self.cells = rows, _as_arrow(rows.column(*names), f"{rows.fields[0]}.{name}")
-        super().__init__(spec, f"{rows.fields[0]}.{name}", [name], [self.cells.type], is_text=True)
+        self._fields = [f"{field}.{name}".removeprefix(".") for field in rows.fields]
+        self.cells = _as_arrow(rows.column(*names), self._fields[0])
+        super().__init__(spec, self._fields[0], [name], [self.cells.type], is_text=True)
         self.batch = pa.table({"row": np.arange(len(rows)), "c0": self.cells})
 
     def place(self, row: int) -> str:
-        return f"{self._rows.fields[row]}.{self.names[0]}"
+        return self._fields[row]
 
     def answer(self, question: tuple[Any, ...]) -> Any:
         if question[0] == "_order" and self.spec.date_order != "auto":
@@ -103,10 +110,14 @@ def encode_features(rows: Rows, groups: Sequence[FeatureGroup], spec: Files) -> 
     parts = [_encoded(rows, group, items.get(group.name.lower()), spec) for group in groups]
     x = applied(groups, side_by_side(parts)) if groups else np.empty((len(rows), 0), np.float32)
     if not np.isfinite(x.data if isinstance(x, csr_array) else x).all():
-        row, column = np.argwhere(~np.isfinite(x.toarray() if isinstance(x, csr_array) else x))[0]
+        row, column = np.argwhere(~np.isfinite(dense(x)))[0]
         group = groups[np.searchsorted(np.cumsum([each.width for each in groups]), column, "right")]
         raise InputError(f"{rows.fields[row]}.{group.name}: is empty or too large. The model needs a number there")
     return x
+
+
+def dense(x: FeatureChunk) -> np.ndarray:
+    return np.asarray(x.toarray() if isinstance(x, csr_array) else x)
 
 
 def encode_times(rows: Rows, names: Sequence[str | None], kind: TimeKind, spec: Files) -> np.ndarray:

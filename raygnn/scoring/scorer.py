@@ -21,10 +21,11 @@ from raygnn.jobs.saved.run import Run, load_run
 from raygnn.runs.predictions.columns import PredictionColumns
 from raygnn.sampling.schedule.seeds import SeedRows
 from raygnn.sampling.view import GraphView
-from raygnn.scoring.additions import Additions, dense, relations_of
+from raygnn.scoring.additions import Additions
 from raygnn.scoring.graph import ScoredGraph
 from raygnn.scoring.model import ScoringModel
-from raygnn.scoring.rows import Rows, encode_features, encode_times, listed
+from raygnn.scoring.new_edges import relations_of
+from raygnn.scoring.rows import Rows, dense, encode_features, encode_times, listed
 from raygnn.scoring.top_k import TopK
 from raygnn.spec.errors import InputError, RunError, excerpt, suggest
 from raygnn.spec.tables import Files
@@ -87,12 +88,12 @@ class Scorer:
         On a temporal graph a node is scored as of `time`. By default that is its own, or else the last edge's.
         """
         with self._lock:
-            additions = Additions(self._graph, nodes, edges)
+            additions = Additions.read(self._graph, nodes, edges)
             view, seeds, found = self._node_seeds(additions, ids, time)
             stored = self._graph.seeds[0]
             split = np.where(seeds.node < len(stored), stored.take(seeds.node, mode="clip"), OTHER)
             if seeds.time is not None:
-                split[seeds.time != additions.times_of(self._targets.node_type, seeds.node)] = OTHER
+                split[seeds.time != self._own_times(additions, seeds.node)] = OTHER
             return self._predictions(view, seeds, {"id": found}, split)
 
     def score_pairs(self, pairs: Iterable[Any], *, nodes: Any = None, edges: Any = None) -> list[Prediction]:
@@ -109,11 +110,11 @@ class Scorer:
         if not len(rows := Rows.of(pairs, "pairs", order)):
             return []
         with self._lock:
-            additions, ends, ids = Additions(self._graph, nodes, edges), [], {}
+            additions, ends, ids = Additions.read(self._graph, nodes, edges), [], {}
             for end, node_type in (("source", self._targets.node_type), ("target", targets.target_type)):
                 is_bare = not dims.features[node_type] + dims.learned[node_type]
                 fields = [f"{field}.{end}" for field in rows.fields]
-                found, ids[end] = additions.find(
+                found, ids[end] = additions.nodes.find(
                     node_type, rows.column(end, getattr(spec, end)), fields, adds_bare=is_bare
                 )
                 ends.append(found)
@@ -148,7 +149,7 @@ class Scorer:
             raise InputError(f"relation: the model has no relation {excerpt(relation)!r}. {suggest(relation, names)}")
         relations = np.arange(len(names)) if relation is None else np.array([names.index(relation)])
         with self._lock:
-            additions = Additions(self._graph, nodes, edges)
+            additions = Additions.read(self._graph, nodes, edges)
             found, known = self._find(additions, ids)
             if not len(found):
                 return []
@@ -171,14 +172,14 @@ class Scorer:
         `x` has the model's whole input, and `node_id` each node's id. The arguments are as for `score`.
         """
         with self._lock:
-            additions = Additions(self._graph, nodes, edges)
+            additions = Additions.read(self._graph, nodes, edges)
             view, seeds, _ = self._node_seeds(additions, ids, time)
             if not len(seeds.node):
                 raise InputError("ids: no id is listed. Give at least one")
             shard, batch = self._model.inputs(view, seeds)
             result = PygSubgraph(view.manifest, shard.subgraph, [each.dense.numpy() for each in batch.nodes])
             for at, (store, own) in enumerate(zip(result.nodes, shard.subgraph.nodes, strict=True)):
-                count, new = self._graph.manifest.node_types[at].count, list(additions.new_ids[at].values())
+                count, new = self._graph.manifest.node_types[at].count, additions.nodes.ids(at)
                 stored = self._graph.ids(at).known.of_global_ids(np.minimum(own.n_id, count - 1)).to_pylist()
                 store.node_id = [
                     x if node < count else new[node - count] for node, x in zip(own.n_id, stored, strict=True)
@@ -206,11 +207,11 @@ class Scorer:
         self.close()
 
     def _find(self, additions: Additions, ids: Iterable[Any] | None) -> tuple[np.ndarray, list[Any]]:
-        new = list(additions.new_ids[self._targets.node_type].values())
+        new = additions.nodes.ids(self._targets.node_type)
         if ids is None and not new:
             raise InputError("ids: is missing. List the nodes to score, or give new ones in nodes")
         given = new if ids is None else listed(ids, "ids")
-        return additions.find(self._targets.node_type, given, [f"ids[{at}]" for at in range(len(given))])
+        return additions.nodes.find(self._targets.node_type, given, [f"ids[{at}]" for at in range(len(given))])
 
     def _node_seeds(
         self, additions: Additions, ids: Iterable[Any] | None, time: Any
@@ -224,9 +225,12 @@ class Scorer:
             given = encode_times(Rows([{"time": time}], [""]), ["time"], self._targets.time, Files())
             times = given.repeat(len(nodes))
         elif self._targets.time:
-            own = additions.times_of(self._targets.node_type, nodes)
+            own = self._own_times(additions, nodes)
             times = np.where(np.isnan(own), max(view.manifest.time_range, default=np.inf), own)
         return view, SeedRows(np.arange(len(nodes)), nodes, time=times), found
+
+    def _own_times(self, additions: Additions, nodes: np.ndarray) -> np.ndarray:
+        return additions.nodes.times_of(self._targets.node_type, nodes, self._graph.seeds[1])
 
     @torch.no_grad()
     def _predictions(

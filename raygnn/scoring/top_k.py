@@ -68,7 +68,8 @@ class TopK:
         assert edges is not None
         for at, (source, relation) in enumerate(zip(queries.node, queries.relation.tolist(), strict=True)):
             edge_type, value = edges.place(relation)
-            for part in additions.edges.get(edge_type, ()):
+            if edge_type in additions.edges:
+                part = additions.edges[edge_type].columns
                 is_own = (
                     (part["source"] == source) & (part.get("relation", 0) == value) & (part["target"] < self._count)
                 )

@@ -207,7 +207,8 @@ ROW = {"id": "new", "age": 30, "city": "Oslo", "joined": "2023-05-06", "tags": "
         ({"nodes": [ROW | {"age": {"a": 1}}]}, r"nodes\[0\].age: expected a number"),
         ({"nodes": [ROW | {"joined": "01/02/2024"}]}, r"nodes\[0\].joined: .*dates like 2024-01-31"),
         ({"nodes": [ROW | {"city": "\ud800"}]}, r"nodes\[0\].city: cannot be read"),
-        ({"nodes": ROW}, "nodes: the graph has no node type 'id'"),
+        ({"nodes": ROW}, "nodes: expected a list of rows"),
+        ({"nodes": {"user": [ROW]}}, "nodes: the graph has no node type 'user'"),
         ({"nodes": [ROW], "edges": [("new", 999)]}, r"edges\[0\].target: the graph has no node '999'"),
         (
             {"nodes": [ROW], "edges": [("new",)]},
@@ -218,6 +219,17 @@ ROW = {"id": "new", "age": 30, "city": "Oslo", "joined": "2023-05-06", "tags": "
 def test_mistakes_name_their_field(scorer, arguments, message):
     with pytest.raises(InputError, match=f"^{message}"):
         scorer.score(**arguments)
+
+
+def test_a_temporal_model_asks_for_times(tmp_path):
+    scorer = raygnn.Scorer(train_people(tmp_path, **NODE_JOBS["times of edges"]))
+    for arguments, message in (
+        ({"ids": [1], "edges": [(1, 2)]}, r"edges\[0\].at: is missing"),
+        ({"nodes": [ROW]}, r"nodes\[0\].since: is missing"),
+        ({"ids": [1], "time": "soon"}, "time: time is 'soon', which is not a date"),
+    ):
+        with pytest.raises(InputError, match=f"^{message}"):
+            scorer.score(**arguments)
 
 
 def test_a_task_on_nodes_has_no_pairs(scorer):

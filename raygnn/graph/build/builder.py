@@ -5,6 +5,7 @@ The driver only plans the tasks and reads their summaries. Which partition each 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -92,7 +93,15 @@ def write_store(steps: Steps, done: SortedGraph, partitioner: Partitioner, parti
     targets, seed_files = target_files(steps, rows, numbered)
     sizes, checksums = write_files(steps, store, edge_files | node_files | seed_files)
     manifest = Manifest("", node_types, edge_types, targets, sizes, graph.notes, checksums, time_range=done.time_range)
-    return replace(manifest, conventions=dict(graph.conventions))
+    return replace(manifest, conventions={**graph.conventions, **_node_times(graph)})
+
+
+def _node_times(graph: GraphInput) -> dict[str, Any]:
+    """Record which node types have times, since a store has those only as part of the edges' and the seeds' times."""
+    timed, labels = [each.name for each in graph.nodes if each.time], graph.labels
+    by_source = [at for at, each in enumerate(graph.edges) if each.name.source in timed and not each.columns.time]
+    seeds = labels.node_type in timed and labels.node is None and not labels.edges
+    return {"timed": {"nodes": timed, "by_source": by_source, "seeds": seeds}} if timed else {}
 
 
 def _most_dimensions(graph: GraphInput, features: list[Features]) -> Dimensions:
