@@ -28,5 +28,5 @@ task:
       FROM results JOIN races USING (raceId) JOIN moments ON date > moment AND date <= moment + INTERVAL 30 DAY
       GROUP BY ALL
   metric: roc_auc
-model: {name: sage, hidden: 64, layers: 2, dropout: 0.2, edge_age: true}
-training: {epochs: 3, batch_size: 512, num_neighbors: [20, 4], sampling: recent, lr: 0.003}
+model: {name: sage, hidden: 64, layers: 3, dropout: 0.5}
+training: {epochs: 3, batch_size: 512, num_neighbors: [20, 1, 4], sampling: recent, lr: 0.003}
