@@ -248,7 +248,8 @@ def test_only_the_rayjobs_own_pods_reach_its_trainers(old, new):
 
 
 def test_only_labelled_clients_reach_the_rayservice():
-    policy, service = documents("rayservice.yaml")
+    network, service = documents("rayservice.yaml")
+    policy = network["spec"]
     for pod in (each["template"]["metadata"]["labels"] for each in groups(service)):
         assert [admits(policy, {"raygnn/client": "raygnn-scorer"}, pod, port) for port in (8000, 8265)] == [True, False]
         assert admits(policy, pod, pod, 6379) and not admits(policy, {}, pod, 8000)

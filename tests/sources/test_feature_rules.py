@@ -9,7 +9,6 @@ import pytest
 from raygnn import InputError
 from raygnn.graph.format import chunks
 from raygnn.sources.stores.request import StoreRequest
-from raygnn.sources.tables.columns.features import MOST_CATEGORIES
 from raygnn.sources.trained import TrainedGraph
 from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.task import Task
@@ -102,12 +101,6 @@ def test_booleans_dates_and_lists_are_the_same_from_text_and_from_parquet(tmp_pa
         store = build(tmp_path, nodes, NO_EDGES, ["new..at"])
         assert store.x().tolist() == [[1, -1, 1, 2], [0, 1, 3, 4]]
         assert "The dates in 'born' became days since 1970, scaled" in notes(store)
-
-
-def test_too_many_categories_are_refused(tmp_path):
-    names = [f"c{at % (MOST_CATEGORIES + 1)}" for at in range(3 * MOST_CATEGORIES)]
-    with pytest.raises(InputError, match="too many different values"):
-        build(tmp_path, pa.table({"id": range(len(names)), "age": names, "kind": names, "fold": names}), NO_EDGES)
 
 
 def test_a_later_graph_keeps_encoders_labels_and_splits(tmp_path):

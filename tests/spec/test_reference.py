@@ -51,7 +51,7 @@ def test_the_schema_takes_every_job_in_the_repository(validator):
     blocks = re.findall(r"```yaml\n(.*?)```", TEXT + (ROOT / "README.md").read_text(), re.DOTALL)
     texts = [file.read_text() for file in (ROOT / "jobs").glob("*.yaml")]
     for text in texts + [block for block in blocks if re.search("^graph:", block, re.MULTILINE)]:
-        validator.validate(yaml.safe_load(text))
+        validator.validate(json.loads(json.dumps(yaml.safe_load(text), default=str)))  # To an editor, dates are text.
     validator.validate(
         {"graph": {"edges": "a.csv", "split": "fold"}, "model": "gat", "resources": {"trainers": "auto"}}
     )
