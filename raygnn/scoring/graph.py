@@ -95,7 +95,7 @@ class ScoredGraph:
         targets = self.manifest.targets
         count = self.manifest.node_types[targets.node_type].count
         split, uses = np.full(count, OTHER, np.int8), np.zeros(count, np.int32)
-        time = np.full(count, np.nan) if targets.time else None
+        time = np.full(count, np.nan) if targets.time and not self._timed.get("as_of_last_edge") else None
         for at, name in enumerate(SPLITS):
             split[nodes := self.files.map(target_file(name, "node"))] = at
             np.add.at(uses, nodes, 1)

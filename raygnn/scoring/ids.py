@@ -24,7 +24,8 @@ class IdIndex:
     def __init__(self, files: LocalArrays, manifest: Manifest, node_type: int) -> None:
         self.known, count = UserIds(files, manifest, node_type, stays_mapped=True), manifest.node_types[node_type].count
         blocks = (self.known.of_input_ids(np.arange(*span)) for span in spans(count, _IDS_AT_ONCE))
-        keys = np.concatenate([_keys(part) for block in blocks for part in getattr(block, "chunks", [block])])
+        parts = [_keys(part) for block in blocks for part in getattr(block, "chunks", [block])]
+        keys = np.concatenate(parts) if count else np.empty(0)
         self._order = np.argsort(keys).astype(id_dtype(count))
         self._keys, self._global_id = keys[self._order], self.known.global_id
 
@@ -36,6 +37,8 @@ class IdIndex:
         return nodes, ids
 
     def _exactly(self, texts: Sequence[str]) -> tuple[np.ndarray, list[Any]]:
+        if not len(self._keys):
+            return np.full(len(texts), -1), [None] * len(texts)
         wanted = pa.array(texts, pa.string())
         rows = self._order[np.minimum(np.searchsorted(self._keys, _keys(wanted)), len(self._keys) - 1)]
         ids = self.known.of_input_ids(rows)

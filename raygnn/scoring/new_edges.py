@@ -50,7 +50,7 @@ class NewEdges:
                     raise InputError(f"edges.{name}: is missing. {column} refers to no key, so list these edges by ids")
                 continue
             values = rows.column(column)
-            filled = [at for at, value in enumerate(values) if value is not None and value == value and value != ""]
+            filled = [at for at, value in enumerate(values) if value not in (None, "")]
             fields = [f"{rows.fields[at]}.{column}" for at in filled]
             target, _ = self._nodes.find(types.index(parent), [values[at] for at in filled], fields)
             columns = {"source": count + np.array(filled, np.int64), "target": target.astype(np.int64)}

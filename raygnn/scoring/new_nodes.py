@@ -11,8 +11,9 @@ from raygnn.scoring.graph import ScoredGraph
 from raygnn.scoring.ids import id_text
 from raygnn.scoring.rows import Rows, encode_features, encode_times
 from raygnn.sources.tables.columns.implied import EVENT_TIME
-from raygnn.spec.database import NONE
+from raygnn.spec.database import NONE, DatabaseTable
 from raygnn.spec.errors import InputError, excerpt
+from raygnn.spec.tables import NodeTable
 
 
 class NewNodes:
@@ -44,8 +45,7 @@ class NewNodes:
             self._ids[node_type][text] = value
         self.x[node_type] = encode_features(rows, kind.features.groups, spec)
         if graph.has_node_times(node_type):
-            column = spec.time or rows.named_like(EVENT_TIME) or "time"
-            self._times[node_type] = encode_times(rows, [column], graph.time_kind, spec)
+            self._times[node_type] = encode_times(rows, _time_names(spec, rows), graph.time_kind, spec)
 
     def find(
         self, node_type: int, ids: Sequence[Any], fields: Sequence[str], *, adds_bare: bool = False
@@ -77,3 +77,13 @@ class NewNodes:
         if stored is not None:
             times[nodes < count] = stored[nodes[nodes < count]]
         return times
+
+
+def _time_names(spec: NodeTable | DatabaseTable, rows: Rows) -> list[str]:
+    """Return the names that a row's time may have. One that comes from another table is given as `time`."""
+    keys, way = getattr(spec, "foreign_keys", None) or {}, (spec.time or "").partition(".")[0].lower()
+    if way in map(str.lower, keys):
+        return ["time"]
+    if way in (parent.partition(".")[0].lower() for parent in keys.values()):
+        return ["time", str(spec.time)]
+    return [spec.time or rows.named_like(EVENT_TIME) or "time"]

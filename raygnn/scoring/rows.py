@@ -46,7 +46,9 @@ class Rows:
             if not isinstance(row, Mapping):
                 form = f", or ({', '.join(order)})" * bool(order)
                 raise InputError(f"{field}[{at}]: expected a row's columns and values{form}, not {excerpt(repr(row))}")
-            values.append({str(key).strip().lower(): value for key, value in row.items()})
+            values.append(
+                {str(key).strip().lower(): None if _is_missing(value) else value for key, value in row.items()}
+            )
         return cls(values, [f"{field}[{at}]" for at in range(len(values))])
 
     def __len__(self) -> int:
@@ -72,6 +74,11 @@ class Rows:
                 raise InputError(f"{field}.{given[0]}: is missing. Add it")
             cells.append(row[key].tolist() if hasattr(row[key], "tolist") else row[key])
         return cells
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether a cell is NaN, or one of pandas' other marks of an empty cell."""
+    return type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float | np.floating) and value != value)
 
 
 def listed(given: Any, field: str) -> list[Any]:
@@ -188,7 +195,7 @@ def _as_arrow(values: list[Any], field: str) -> pa.Array:
         except (pa.ArrowException, OverflowError):
             if any(isinstance(each, list | dict) for each in values):
                 raise
-            cells = pa.array([None if each is None or each != each else str(each) for each in values], pa.string())
+            cells = pa.array([None if each is None else str(each) for each in values], pa.string())
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise InputError(f"{field}: cannot be read: {excerpt(ascii(str(error)), 200)}") from None
     if pa.types.is_struct(cells.type):

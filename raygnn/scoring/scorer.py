@@ -180,10 +180,8 @@ class Scorer:
             result = PygSubgraph(view.manifest, shard.subgraph, [each.dense.numpy() for each in batch.nodes])
             for at, (store, own) in enumerate(zip(result.nodes, shard.subgraph.nodes, strict=True)):
                 count, new = self._graph.manifest.node_types[at].count, additions.nodes.ids(at)
-                stored = self._graph.ids(at).known.of_global_ids(np.minimum(own.n_id, count - 1)).to_pylist()
-                store.node_id = [
-                    x if node < count else new[node - count] for node, x in zip(own.n_id, stored, strict=True)
-                ]
+                stored = iter(self._graph.ids(at).known.of_global_ids(own.n_id[own.n_id < count]).to_pylist())
+                store.node_id = [next(stored) if node < count else new[node - count] for node in own.n_id]
             return result.data
 
     def warm_up(self) -> None:
@@ -230,7 +228,11 @@ class Scorer:
         return view, SeedRows(np.arange(len(nodes)), nodes, time=times), found
 
     def _own_times(self, additions: Additions, nodes: np.ndarray) -> np.ndarray:
-        return additions.nodes.times_of(self._targets.node_type, nodes, self._graph.seeds[1])
+        """Return the nodes' times as seeds, or NaN. A new node's is its own, unless labels have their own times."""
+        node_type = self._targets.node_type
+        times = additions.nodes.times_of(node_type, nodes, self._graph.seeds[1])
+        is_new = nodes >= self._graph.manifest.node_types[node_type].count
+        return np.where(is_new & self._targets.has_label_times, np.nan, times)
 
     @torch.no_grad()
     def _predictions(

@@ -60,7 +60,7 @@ class ConformingSource:
             relation_columns=frozenset(name.relation for name, columns in trained.edges if columns.relations),
         )
         self._source = choose_source(graph, build_config, data, [name for name, _ in trained.edges], read_dataset)
-        self._trained, self._learns = trained, build_config.learns
+        self._trained, self._learns, self._is_static = trained, build_config.learns, graph.static
 
     @property
     def has_relations(self) -> bool:
@@ -77,6 +77,10 @@ class ConformingSource:
             nodes = [_conformed_nodes(given[name], groups, notes) for name, groups in trained.features.items()]
             labels = conformed_labels(steps, graph.labels, trained.targets, learns=self._learns)
             labels = replace(labels, node_type=self._node_type)
+            is_forecast = trained.is_timed and trained.targets.has_label_times and not self._learns
+            if is_forecast and labels.node is None and (labels.time is not None or not self._is_static):
+                labels = replace(labels, time=None, as_of_last_edge=True)
+                notes.append("No task.labels gives the seeds times, so each is predicted as of the graph's last edge.")
             if (seeds := trained.targets.edges) is not None:
                 predicted = dict.fromkeys(trained.target_relations)
                 if others := [name for name in graph.labels.edges if name not in predicted]:

@@ -1,6 +1,7 @@
 """`raygnn init --database` writes a job that runs."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
@@ -48,6 +49,32 @@ def test_a_label_of_events_is_predicted_as_of_their_times(tmp_path):
     assert "order_lines from orders" in said
     table = run(tmp_path, epochs=1).predictions.to_pandas()
     assert table["time"][table["split"] == "train"].max() < table["time"][table["split"] == "test"].min()
+
+
+@pytest.mark.parametrize("column", ["created_at", "opened_at"])
+def test_later_rows_keep_their_own_times(tmp_path, column):
+    frames = shop_frames(customers=30)
+    orders = frames["orders"].assign(returned=np.arange(700) % 3 == 0)
+    later = pd.to_datetime(orders["date"]) + pd.Timedelta(days=9)
+    times = later if column == "created_at" else later.astype("datetime64[s]").astype("int64")
+    frames["tickets"] = pd.DataFrame({"order_id": orders["order_id"], column: times.mask(orders.index == 5)})
+    frames["orders"] = orders.drop(columns="date").assign(delivered=later, placed=orders["date"])
+    job, said = init(tmp_path, save_database(tmp_path, frames), "orders.returned")
+    assert [job["graph"]["database"]["tables"][name]["time"] for name in ("orders", "tickets")] == ["placed", column]
+    for told in ("later than those: orders.delivered", "does not see its later rows in tickets", "no time for 1 row"):
+        assert told in said
+
+
+def test_odd_names_and_columns(tmp_path):
+    frames = shop_frames()
+    tags = np.random.default_rng(0).choice(["a", "b", "a|b"], 120)
+    frames["customers"] = frames["customers"].assign(split="50/50", tags=tags, none=[[] for _ in tags])
+    frames = {f"dbo.{name}": frame for name, frame in frames.items() if name != "products"}
+    frames["dbo.orders"] = frames["dbo.orders"].assign(label=np.arange(700) % 2)
+    job, _ = init(tmp_path, save_database(tmp_path, frames, "parquet"), "dbo.customers.tags")
+    assert job["graph"]["database"]["tables"]["dbo.customers"]["label_separator"] == "|"
+    assert "dbo.order_lines from dbo.orders" in init(tmp_path / "timed", tmp_path / "shop", "dbo.orders.label")[1]
+    assert run(tmp_path, epochs=1).result["status"] == "succeeded"
 
 
 def test_doubtful_keys_are_reported_and_not_used(tmp_path):

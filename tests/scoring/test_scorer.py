@@ -138,7 +138,7 @@ def test_new_rows_of_a_database(tmp_path):
             {"order_id": 900 + at, "customer_id": who, "date": f"2024-10-0{at}", "total": 9.5}
             for at, who in ((1, 7), (2, 1001))
         ],
-        "order_lines": [{"order_id": 901, "item": "p-03", "orders": "2024-10-01"}],
+        "order_lines": [{"order_id": 901, "item": "p-03", "time": "2024-10-01"}],
     }
     whole = {name: pd.concat([frame, pd.DataFrame(new.get(name, []))])[frame.columns] for name, frame in frames.items()}
     graph = {"graph": {"database": str(save_database(tmp_path / "whole", whole))}, "task": task}

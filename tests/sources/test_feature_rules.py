@@ -93,6 +93,18 @@ def test_a_column_that_is_flat_in_the_training_rows_does_not_blow_up_in_the_othe
     np.testing.assert_allclose(x, (values - values.mean()) / values.std(), atol=1e-5)
 
 
+@pytest.mark.parametrize("later", [[2021.0] * 50, [datetime.date(2021, 1, 1 + at % 9) for at in range(50)]])
+def test_a_column_that_is_empty_in_the_training_rows_stays_small(tmp_path, later):
+    columns = {
+        "id": range(100),
+        "late": [None] * 50 + later,
+        "kind": [0, 1] * 50,
+        "fold": ["train"] * 50 + ["test"] * 50,
+    }
+    store = build(tmp_path, pa.table(columns), NO_EDGES, ["late"], scale=None, missing="mean")
+    assert np.abs(store.x()).max() < 3
+
+
 def test_booleans_dates_and_lists_are_the_same_from_text_and_from_parquet(tmp_path):
     text = 'id,new,born,at,kind,fold\n1,True,2024-01-01,"[1, 2]",a,train\n2,false,2024-01-03,"[3, 4]",a,train\n'
     days = [datetime.date(2024, 1, 1), datetime.date(2024, 1, 3)]

@@ -73,6 +73,8 @@ def sort_graph(
         _check_seeds_get_messages(steps, edges, rows)
     times = [time for each in edges for time in each.times]
     time_range = [min(times), max(times)] if times else []
+    if graph.labels.as_of_last_edge and times:
+        rows = rows.at_time(max(times), next(each.columns.time for each in graph.edges if each.columns.time))
     return SortedGraph(graph, with_age_range(steps, rows, time_range), features, edges, pieces, time_range)
 
 
@@ -100,8 +102,9 @@ def _node_times(graph: GraphInput) -> dict[str, Any]:
     """Record which node types have times, since a store has those only as part of the edges' and the seeds' times."""
     timed, labels = [each.name for each in graph.nodes if each.time], graph.labels
     by_source = [at for at, each in enumerate(graph.edges) if each.name.source in timed and not each.columns.time]
-    seeds = labels.node_type in timed and labels.node is None and not labels.edges
-    return {"timed": {"nodes": timed, "by_source": by_source, "seeds": seeds}} if timed else {}
+    seeds = labels.node_type in timed and labels.node is None and not (labels.edges or labels.as_of_last_edge)
+    record = {"nodes": timed, "by_source": by_source, "seeds": seeds, "as_of_last_edge": labels.as_of_last_edge}
+    return {"timed": record} if timed or labels.as_of_last_edge else {}
 
 
 def _most_dimensions(graph: GraphInput, features: list[Features]) -> Dimensions:

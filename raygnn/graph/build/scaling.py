@@ -94,17 +94,20 @@ def fitted(groups: list[FeatureGroup], summaries: Iterable[np.ndarray]) -> list[
     training = others = _nothing(groups)
     for of_training, of_others in summaries:
         training, others = training + _Statistics(*of_training), others + _Statistics(*of_others)
+    every = training + others
+    training = every.where(training.count == 0, training)  # Nothing can be learned from such a column.
     mean, varies, result, start = training.mean, training.high > training.low, [], 0
     by_scale = {
         None: (0 * mean, 1 + 0 * mean),
         "minmax": (np.where(training.count, training.low, 0), 1 / np.where(varies, training.high - training.low, 1)),
-        "auto": _by_default(ruled, training, training + others),
+        "auto": _by_default(ruled, training, every),
     }
     standard = mean, 1 / np.where(varies, training.deviation, 1)
     for group in groups:
         if (rule := group.rule) is not None:
             span = slice(start, start := start + group.width)
-            shift, factor = (each[span] for each in by_scale.get(rule.scale, standard))
+            scale = "auto" if group.dates and rule.scale == "standard" else rule.scale
+            shift, factor = (each[span] for each in by_scale.get(scale, standard))
             fill = (
                 mean[span] if rule.missing in (None, "mean") else _logged([group], np.full(group.width, rule.missing))
             )

@@ -84,7 +84,7 @@ def partition_nodes(
     """Return the manifest's node types, and the files of their ids and features."""
     partitions, tasks = len(numbered[0].input_ids), []
     for nodes, x, numbering in zip(node_sets, features, numbered, strict=True):
-        row_bytes = 1 + 16 * x.entries // nodes.count if x.layout == "sparse" else x.value_bytes * x.width
+        row_bytes = 1 + 16 * x.entries // (nodes.count or 1) if x.layout == "sparse" else x.value_bytes * x.width
         for start, block in nodes.placed():
             memory, part = nodes.chunk_bytes(block), numbering.part.view(start, start + block.rows)
             tasks.append(block.task(memory + 2 * block.rows * row_bytes, _features_by_partition, part, partitions, x))

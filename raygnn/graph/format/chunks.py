@@ -179,6 +179,8 @@ class Labels:
     """Whether each named feature of the seeds leaks the label. Features not named here are checked by their values."""
     frozen_at: Sequence[float] = ()
     """As `Targets.frozen_at`."""
+    as_of_last_edge: bool = False
+    """Whether the seeds, which have no `time`, get that of the graph's last edge."""
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,8 @@ class Targets:
     """How long after its time a label becomes known, in the times' own units or in seconds. 0 if that is not stated."""
     frozen_at: list[float] = field(default_factory=list)
     """If the graph is a frozen database, the time at which it ends, as a number."""
+    has_label_times: bool = False
+    """Whether the seeds are nodes at the times of their labels. A node's own time is then no seed's."""
 
     def size(self, split: str) -> int:
         return sum(self.counts[split])

@@ -20,7 +20,7 @@ GRAPH_SCHEMA = records.Schema(
         NodeType: "name offsets features has_ids",
         EdgeType: "name source_type target_type counts cut reverse columns table",
         Targets: "node_type classes counts kind edges time transform mean scale can_rank age_range? horizon? "
-        "frozen_at?",
+        "frozen_at? has_label_times?",
         TargetEdges: "types target_type features mirrors symmetric has_hard_negatives relations? mirror_relations? "
         "keeps_held_out? repeats?",
         Features: "groups dtype layout entries",

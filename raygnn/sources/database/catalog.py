@@ -111,10 +111,9 @@ def reading(origin: str) -> Iterator[None]:
     except (sqlite3.Error, duckdb.Error, pa.ArrowException, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        raise InputError(
-            f"{KEY}: {origin} cannot be read: {excerpt(str(error).splitlines()[0], 300)}. Close any program that is "
-            "writing to it, or export it again"
-        ) from None
+        problem, remedy = str(error).splitlines()[0], "Close any program that is writing to it, or export it again"
+        remedy = "Export that column as text, or as a DOUBLE" if "Conversion Error" in problem else remedy
+        raise InputError(f"{KEY}: {origin} cannot be read: {excerpt(problem, 300)}. {remedy}") from None
 
 
 def _table_files(place: Location, is_named_as_table: bool) -> list[InputFile]:

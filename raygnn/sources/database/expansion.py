@@ -13,6 +13,7 @@ from raygnn.spec.tables import EdgeTable, NodeTable
 
 ROW_NUMBER, CONSTANT = "(row)", "(constant)"
 """The id of a table that has no key, and the feature of one that would otherwise learn an embedding for each row."""
+_TIME, _NO_LABEL = "(time)", "(no label)"
 _OF_CELLS = {"decimal", "date_order", "na_values", "match_case", "scale", "missing", "unlabelled", "label_separator"}
 
 
@@ -59,19 +60,21 @@ class Expansion:
         ]
         own_id = ROW_NUMBER if key is None else copy.names[key]
         cells = {own_id: self._id(table, "t")} | {copy.names[at]: f"c{at}" for at in named if at is not None}
-        cells |= {time.name: "time"} if time else {}
+        time_name = time and (_TIME if time.column is None or time.name in cells else time.name)
+        cells |= {time_name: "time"} if time_name else {}
         is_referred_to = any(each.parent == table for each in schema.foreign_keys)
         if not features and (time or table == schema.target or not is_referred_to):
             cells[CONSTANT] = "1"
         rows = f"{schema.rows(table)} AS t" + (f" JOIN {time.sql} USING (row)" if time else "")
-        origin = copy.origin + " (frozen)" * (schema.rows(table) != copy.sql)
+        origin = copy.origin + " (the rows in use)" * (schema.rows(table) != copy.sql)
         path = self._saved(cells, f"{rows} ORDER BY row", origin)
         values = {"missing": "mean"} | spec.model_dump(include=_OF_CELLS, exclude_none=True)
-        values |= {"path": path, "id": own_id, "time": time and time.name, "label": spec.label}
+        values |= {"path": path, "id": own_id, "time": time_name, "label": spec.label or [_NO_LABEL]}
         labels = {name.strip().lower() for name in spec.label}
         for item in (item for item in features if str(item.column).lower() in labels):
             raise InputError(f"{table_key(table, 'features')}: the label {item.column!r} cannot also be one. Remove it")
-        return NodeTable.model_validate(values | {"features": [CONSTANT] if CONSTANT in cells else features})
+        checked = NodeTable.model_validate(values | {"features": [CONSTANT] if CONSTANT in cells else features})
+        return checked.model_copy(update={"label": spec.label})  # A feature of an unlabelled table may be `label`.
 
     def _edges(self, link: ForeignKey) -> dict[str, EdgeTable]:
         """Return the tables of a foreign key's edges. Each edge has the time of the row that holds the key.

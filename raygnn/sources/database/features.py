@@ -73,8 +73,9 @@ class FeatureChoice:
             is_code = pa.types.is_integer(kind) and (ID_NAME.fullmatch(name) or _CODE.fullmatch(name))
             return "category" if is_code else "auto", "for infinite numbers" * self._has_infinity(kind, column, rows)
         if pa.types.is_list(kind) and (is_text(kind.value_type) or is_number(kind.value_type)):
-            is_even = len({len(each) for each in values.to_pylist()}) == 1 and is_number(kind.value_type)
-            return "auto" if is_even else "category", ""
+            lengths = {len(each) for each in values.to_pylist()}
+            is_even = len(lengths) == 1 and is_number(kind.value_type)
+            return "auto" if is_even else "category", "for being empty" * (lengths == {0})
         if not is_text(kind):
             return "", "for being neither numbers, dates nor text"
         texts = values.unique()[:_TEXTS_SEEN].to_pylist()

@@ -37,8 +37,8 @@ class Schema:
 
     def rows(self, table: str) -> str:
         """Return a subquery for the rows that become nodes. A frozen database keeps later rows only as seeds."""
-        copy, is_early = self.tables.copies[table], self.is_early(table)
-        if table == self.target or table not in self.times or is_early == "true":
+        copy, is_early = self.tables.copies[table], "true" if table == self.target else self.is_early(table)
+        if table not in self.times or (is_early == "true" and not self.times[table].lacking):
             return copy.sql
         return f"(FROM {copy.sql} SEMI JOIN (FROM {self.times[table].sql} WHERE {is_early}) USING (row))"
 

@@ -1,6 +1,5 @@
 """Guess a job for `raygnn init --database`. It spells out all that a run would infer, and what a run would ask."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,25 +8,26 @@ from typing import Any
 import pyarrow as pa
 
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.sources.database.keys import ForeignKey, foreign_keys, primary_keys
+from raygnn.sources.database.catalog import Catalog
+from raygnn.sources.database.keys import foreign_keys, primary_keys
 from raygnn.sources.database.schema import connected, schema_with
 from raygnn.sources.database.source import DatabaseSource
 from raygnn.sources.database.tables import Tables
-from raygnn.sources.database.times import event_times, possible_times, resolve_times
 from raygnn.sources.guessing.columns import MOST_CLASSES_AS_NUMBERS
+from raygnn.sources.guessing.database_times import guess_times
 from raygnn.sources.guessing.job import Guess
+from raygnn.sources.tables.columns.splits import is_named_split
 from raygnn.sources.tables.columns.values import is_number
-from raygnn.spec.database import NONE
+from raygnn.sources.tables.parts.cells import is_text
+from raygnn.spec.database import NONE, Database
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import Graph
 from raygnn.spec.loading.loader import load_section
 from raygnn.spec.task import Task
 
-_MOST_ROWS_OF_A_LOOKUP = 1000  # such as a table of countries
-
 
 def guess_database_job(path: str, label: str) -> Guess:
-    table, dot, column = label.partition(".")
+    table, dot, column = _table_and_column(path, label)
     if not (table and dot and column):
         raise InputError(f"--label: write {label!r} as TABLE.COLUMN, as in customers.churned")
     values = {"database": {"path": path, "tables": {table: {"label": column}}}, "static": True}
@@ -43,20 +43,32 @@ def guess_database_job(path: str, label: str) -> Guess:
         raise
 
 
+def _table_and_column(path: str, label: str) -> tuple[str, str, str]:
+    """Either name may have dots, as that of the file `dbo.Orders.csv` does."""
+    names = Catalog.of(load_section(Database, {"path": path}, "--database").path).files
+    table = max((name for name in names if label.lower().startswith(f"{name.lower()}.")), key=len, default=None)
+    return label.partition(".") if table is None else (table, ".", label[len(table) + 1 :])
+
+
 def _guess(tables: Tables, target: str, path: str) -> Guess:
     copy, label = tables.copies[target], tables.specs[target].label[0]
     column = copy.find(label, "--label")
     task = "node_regression" if _is_quantity(tables, target, column) else "node_classification"
     keys = primary_keys(tables, lenient=True)
     tables, links = connected(tables, foreign_keys(tables, keys, lenient=True), target)
-    times = _times(tables, links, target)
+    excluded = _not_splits(tables, target)
+    times = guess_times(tables, links, target)
     specs = {name: spec.model_copy(update={"time": times.get(name, NONE)}) for name, spec in tables.specs.items()}
     schema = schema_with(replace(tables, specs=specs), BuildConfig(Task(name=task)), target, None, keys, links)
     sections = schema.spelled_out()
-    sections[target] = {"label": copy.names[column], **sections[target]}
+    labelling = {"label": copy.names[column]}
+    if is_text(copy.types[column]) and _has_lists(tables, target, column):
+        labelling["label_separator"] = "|"
+        tables.notes.append(f"{tables.shown(target, column)} is taken for several labels in a cell, separated by '|'.")
+    sections[target] = labelling | sections[target]
     database: dict[str, Any] = {"path": path, "tables": sections}
-    if unused := sorted(name for name, each in tables.work.stored.items() if name not in sections and not each.is_view):
-        database["exclude"] = unused
+    unused = sorted(name for name, each in tables.work.stored.items() if name not in sections and not each.is_view)
+    database |= {"exclude": [*unused, *excluded]} if unused or excluded else {}
     graph: dict[str, Any] = {"database": database}
     if times and (untimed := list(dict.fromkeys(x.table for x in schema.foreign_keys if x.table not in schema.times))):
         graph["static"] = True
@@ -76,70 +88,20 @@ def _is_quantity(tables: Tables, table: str, column: int) -> bool:
     return bool(has_fractions or distinct > MOST_CLASSES_AS_NUMBERS)
 
 
-def _times(tables: Tables, links: Sequence[ForeignKey], target: str) -> dict[str, str]:
-    """Return each table's `time`, or none at all unless the labelled rows are events."""
-    times = dict[str, str]()
-    for name, copy in tables.copies.items():
-        full = [
-            at
-            for at in possible_times(tables, name, links)
-            if tables.work.first(f"SELECT count(c{at}) FROM {copy.sql}") == (copy.rows,)
-        ]
-        times |= {name: copy.names[full[0]]} if full else {}
-    while more := _inherited(tables, links, times):
-        times |= more
-    if target in times and not _is_entity(tables, links, times, target):
-        shown = (
-            f"{name}.{time}" if tables.copies[name].index(time.partition(".")[0]) is not None else f"{name} from {time}"
-            for name, time in times.items()
-        )
-        tables.notes.append(
-            f"Taken for the rows' times: {listing(shown, 50)}. Each row of {target} is predicted from what was known "
-            "at its time."
-        )
-        return times
-    if any(event_times(tables, name) for name in tables.copies):
-        tables.notes.append(
-            f"The label is taken to describe each row of {target} today, so the model sees all rows, whatever their "
-            "dates. For a forecast, give task.labels with the time as of which each is predicted."
-        )
-    return {}
+def _has_lists(tables: Tables, table: str, column: int) -> bool:
+    share = tables.work.first(f"SELECT avg(contains(c{column}, '|')::INT) FROM {tables.copies[table].sql}")[0]
+    return bool(share and share > 0.05)
 
 
-def _inherited(tables: Tables, links: Sequence[ForeignKey], times: dict[str, str]) -> dict[str, str]:
-    """Give each table that has no time that of the table it refers to whose rows tend to be the latest."""
-    found, known = dict[str, str](), resolve_times(tables, links, times)
-    for name in (name for name in tables.copies if name not in times):
-        means = dict[str, float]()
-        for link in (each for each in links if each.table == name and each.parent in times):
-            time = known[link.parent]
-            count, mean = tables.work.first(
-                f"SELECT count(*), avg({time.number}) FROM {link.sql} JOIN {time.sql} AS p ON parent = p.row"
-            )
-            is_only = sum((each.table, each.parent) == (name, link.parent) for each in links) == 1
-            way = (
-                link.parent
-                if is_only and tables.copies[name].index(link.parent) is None
-                else tables.copies[name].names[link.columns[0]]
-            )
-            means |= {way: mean} if count == tables.copies[name].rows else {}
-        found |= {name: max(means, key=means.__getitem__)} if means else {}
+def _not_splits(tables: Tables, table: str) -> list[str]:
+    """Return the columns that a run would take for the split by their names, though no row of theirs says `train`."""
+    copy = tables.copies[table]
+    found = [
+        tables.shown(table, at)
+        for at in tables.free_columns(table)
+        if is_named_split(copy.names[at])
+        and is_text(copy.types[at])
+        and not tables.work.first(f"FROM {copy.sql} WHERE trim(c{at}) ILIKE 'train%' LIMIT 1")
+    ]
+    tables.notes.extend([f"Not used, for being named like a split without being one: {listing(found)}."] * bool(found))
     return found
-
-
-def _is_entity(tables: Tables, links: Sequence[ForeignKey], times: dict[str, str], table: str) -> bool:
-    """Tell a table such as `customers` from one of events: it refers only to lookups, and has later history."""
-    parents = [each.parent for each in links if each.table == table != each.parent]
-    rows = tables.copies[table].rows
-    if any(each in times or tables.copies[each].rows > min(_MOST_ROWS_OF_A_LOOKUP, rows / 4) for each in parents):
-        return False
-    known, later = resolve_times(tables, links, times), 0
-    for link in (each for each in links if each.parent == table and each.table in times):
-        own, theirs = (
-            f"(SELECT row, {known[name].number} AS moment FROM {known[name].sql})" for name in (link.table, table)
-        )
-        later += tables.work.first(
-            f"SELECT count(*) FROM {link.sql} AS k JOIN {own} AS t USING (row) JOIN {theirs} AS p ON parent = p.row "
-            "WHERE t.moment > p.moment"
-        )[0]
-    return later >= rows

@@ -122,8 +122,13 @@ def feature_blocks(parts: Sequence[FeaturePart], nodes: int) -> list[Block[Featu
     for at, (start, stop) in enumerate(spans(nodes, block_rows) if parts else ()):
         own = [each[at] for each in saved]
         memory = 3 * sum(each.nbytes for each in own) + 16 * min(chunk_rows, stop - start) * width
-        blocks.append(Block(partial(_chunks, own, chunk_rows), stop - start, Needs(memory)))
+        read = partial(_chunks, own, chunk_rows) if nodes else partial(_no_rows, sum(each.width for each in groups))
+        blocks.append(Block(read, stop - start, Needs(memory)))
     return blocks
+
+
+def _no_rows(width: int) -> Iterator[FeatureChunk]:
+    yield np.empty((0, width))
 
 
 def check_one_entry_per_node(nodes: NodeIds, entries: NodeIds, notes: list[str]) -> None:

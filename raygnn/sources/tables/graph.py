@@ -264,7 +264,7 @@ class _GraphReader:
         if reader.file is not None:
             column = reader.file.find_ids(reader.spec.id, f"{reader.key}.id")
             ids, _ = listed_ids(reader.file, column, reader.spec.duplicates, reader.key)
-            if len(ids) == 0:
+            if len(ids) == 0 and (self._build_config.learns or name == self._tables.node_type):
                 raise InputError(f"{reader.file.origin} has no rows. A graph needs nodes")
             return ids
         uses = []

@@ -108,6 +108,48 @@ def test_a_row_has_the_time_of_the_one_that_it_refers_to(tmp_path):
     assert pd.to_datetime(np.load(store.path / f"parts/0/edges/{at}/time.npy"), unit="s").date.tolist() == days.tolist()
 
 
+def test_rows_without_a_time_are_left_out(tmp_path):
+    frames = shop_frames()
+    lines, orders = frames["order_lines"], frames["orders"]
+    gaps = frames | {"orders": orders.assign(date=orders["date"].mask(orders["order_id"] < 4))}
+    clean = frames | {"orders": orders[3:], "order_lines": lines[lines["order_id"] >= 4]}
+    store, expected = timed_store(tmp_path / "gaps", gaps), timed_store(tmp_path / "clean", clean)
+    assert (store.manifest.nodes, store.manifest.edges) == (expected.manifest.nodes, expected.manifest.edges)
+    assert "orders.time: 'date' gives no time for 3 rows" in notes(store)
+
+
+@pytest.mark.parametrize("per_second", [1, 1000])
+def test_unix_times_beside_dates_in_a_table_whose_key_gives_its_time(tmp_path, per_second):
+    frames = shop_frames()
+    frames["visits"] = pd.DataFrame({"customer_id": [1001], "timestamp": [1706745600 * per_second]})
+    frames["parcels"] = pd.DataFrame({"order_id": np.arange(1, 701), "label": np.arange(700) % 2})
+    tables = {"parcels": {"id": "order_id", "foreign_keys": {"order_id": "orders"}, "time": "order_id"}}
+    store = timed_store(tmp_path, frames, tables=tables)
+    at = [each.name for each in store.manifest.edge_types].index("visits_customer_id")
+    assert np.load(store.path / f"parts/0/edges/{at}/time.npy").tolist() == [1706745600]
+    assert settled(store)["parcels"]["features"] == ["label"]
+
+
+def test_a_forecast_on_a_new_database_is_as_of_its_end(tmp_path):
+    frames = shop_frames()
+    frames["customers"]["created_at"] = "2023-12-01"
+    frames["refunds"] = frames["orders"][["customer_id", "date", "total"]][:40]
+    frames["refunds"] = frames["refunds"].assign(note=[f"The lid of box number {at} was broken" for at in range(40)])
+    run = train_small(tmp_path / "run", timed_graph(save_database(tmp_path, frames)), task=CHURN, epochs=1)
+    graph = {"database": str(save_database(tmp_path / "new", frames | {"refunds": frames["refunds"][:0]}))}
+    latest, scorer = frames["orders"]["date"].max(), raygnn.Scorer(run, graph=graph)
+    predicted = raygnn.predict(run, graph=graph, output=tmp_path / "scores").to_pandas().set_index("id")
+    assert set(predicted["time"].dt.date) == {latest}
+    for rows in (scorer.score([1001]), scorer.score([1001], time=latest)):
+        assert rows[0]["score"] == pytest.approx(predicted["score"][1001], abs=1e-6)
+    new = {"customers": [{"id": 7, "age": pd.NA, "city": "Oslo", "created_at": "2024-01-01"}]}
+    new["orders"] = [{"order_id": 900, "customer_id": 7, "date": "2025-02-01", "total": 3}]
+    new["order_lines"] = [{"order_id": 900, "item": pd.NA, "time": "2025-02-01"}]
+    new["refunds"] = [{"customer_id": 7, "date": "2025-01-01", "total": 3, "note": "Late"}]
+    assert scorer.subgraph([7], nodes=new)["refunds"].node_id == ["new 0"]
+    assert [row["time"].date() for row in scorer.score([7, 1001], nodes=new)] == [date(2025, 2, 1)] * 2
+
+
 def test_a_later_seed_of_a_frozen_database_sees_its_parents_and_is_seen_by_none(tmp_path):
     frames = shop_frames()
     frames["orders"]["large"] = np.random.default_rng(0).integers(2, size=700)
@@ -160,7 +202,7 @@ def _orders(**columns):
         ({"tables": {"order_lines": {"time": "ordrs"}}}, "no foreign key to such a table. Did you mean 'orders'"),
         ({"tables": {"customers": {"time": "city"}}}, "'city' of .* has neither dates nor numbers"),
         ({"frames": _orders(timestamp="2024-01-01")}, "orders.time: 'date', 'timestamp' may each say when"),
-        ({"frames": _orders(date=lambda t: t["date"].mask(t.index == 2))}, "gives no time for 1 row .* such as row 3"),
+        ({"frames": _orders(date=lambda t: t["date"].mask(t.index > 1))}, "gives no time for 698 rows .* as row 3"),
         ({"frames": _orders(date="01/02/2024")}, "may have the day or the month first"),
         ({"task": _with_horizon(30)}, "horizon: the labels' times are dates, so it needs a unit"),
         ({"task": _with_horizon("1 month")}, "horizon: expected a span such as 30 days"),

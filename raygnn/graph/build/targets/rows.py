@@ -23,6 +23,7 @@ from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import Array, GraphInput, Labels
 from raygnn.graph.format.manifest import SPLITS, Targets
+from raygnn.graph.format.schema import TimeKind
 from raygnn.spec.fields import duration
 from raygnn.spec.task import LabelType, Task
 
@@ -46,6 +47,10 @@ class TargetRows:
     """Whether there is one row for each node, in the nodes' order."""
     spans: Mapping[int, Sequence[tuple[int, int]]] = field(default_factory=dict)
     """If the seeds are labelled edges: `EdgeRows.spans`."""
+
+    def at_time(self, time: float, kind: TimeKind | None) -> "TargetRows":
+        arrays = {**self.arrays, "time": StoredArray.full(len(self.split), time, np.float64)}
+        return replace(self, targets=replace(self.targets, time=kind), arrays=arrays)
 
     def count_by_node(self, steps: Steps, splits: Sequence[int]) -> StoredArray:
         """Return, as int32, how many rows of `splits` each node of the seeds' type has."""
@@ -79,6 +84,7 @@ def find_targets(steps: Steps, graph: GraphInput, build_config: BuildConfig) -> 
         arrays = {"node": StoredArray.arange(count) if labels.node is None else StoredArray.of(labels.node)}
         if labels.time is not None:
             targets, arrays["time"] = replace(targets, time=labels.time.kind), StoredArray.of(labels.time.values)
+            targets = replace(targets, has_label_times=labels.node is not None)
     split, training = StoredArray.full(row_count(arrays), OTHER, np.int8), None
     if labels.y is not None:
         targets = replace(targets, transform=build_config.task.transform)
