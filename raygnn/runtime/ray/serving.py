@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -67,6 +68,7 @@ def serving(app: serve.Application, host: str, port: int, say: Callable[[str], N
     A cluster has one HTTP address for all its applications, so on another's the host could not be chosen.
     """
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's controller warns of its own code.
     with cluster.connected(None, say) as head_pid:
         assert head_pid is not None
         options = {"host": host, "port": port, "request_timeout_s": _REQUEST_TIMEOUT_S}

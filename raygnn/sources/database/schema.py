@@ -18,7 +18,7 @@ from raygnn.sources.tables.columns.implied import EVENT_TIME
 from raygnn.sources.tables.columns.splits import is_named_split, may_be_split, snake_case
 from raygnn.sources.tables.columns.values import is_date, is_number
 from raygnn.spec.database import NONE, table_key
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Feature
 
 _INHERITED = {"query", "scale", "missing", "na_values", "match_case", "date_order", "decimal"}
@@ -120,9 +120,11 @@ def connected(tables: Tables, links: Sequence[ForeignKey], target: str | None) -
     ):
         reached |= more
     if not (links := [each for each in links if each.table in reached]):
+        found = (f"{name} ({listing(map(excerpt, copy.names), 6)})" for name, copy in tables.copies.items())
         raise InputError(
             f"graph.database: no foreign key joins {target or 'any table'} to a table, so there are no edges. Name "
-            f"them under {table_key('TABLE', 'foreign_keys')}, as in {{customer: customers}}"
+            f"them under {table_key('TABLE', 'foreign_keys')}, as in {{customer: customers}}. The tables that have "
+            f"rows, with their headers, are {listing(found, 5)}"
         )
     if apart := [name for name in tables.copies if name not in reached]:
         tables.notes.append(f"Not used, since no foreign key joins them to the rest: the tables {listing(apart, 50)}.")
