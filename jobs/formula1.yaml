@@ -5,11 +5,13 @@ graph:
     path: ${FORMULA1_DIR}
     tables:
       races: {query: "SELECT raceId, circuitId, round, date + coalesce(time, '0:00')::TIME AS date FROM races"}
-      results: {time: races}
-      qualifying: {time: races}
+      results:
+        query: SELECT raceId, driverId, constructorId, grid, positionOrder, points, laps, statusId, statusId = 1 AS finished FROM results
+        time: races
       driver_standings: {time: races}
       constructor_results: {time: races}
       constructor_standings: {time: races}
+    exclude: [status, qualifying]
     freeze: true
   split: {val_from: 2005-01-01, test_from: 2010-01-01}
 task:
@@ -29,4 +31,4 @@ task:
       GROUP BY ALL
   metric: roc_auc
 model: {name: sage, hidden: 64, layers: 3, dropout: 0.5}
-training: {epochs: 3, batch_size: 512, num_neighbors: [20, 1, 4], sampling: recent, lr: 0.003}
+training: {epochs: 3, batch_size: 512, num_neighbors: [40, 1, 4], sampling: recent, lr: 0.003}
