@@ -12,6 +12,7 @@ from raygnn.jobs.prediction.job import ScoringJob
 from raygnn.models.batch import Batch
 from raygnn.models.building import build_network
 from raygnn.models.dims import ModelDims
+from raygnn.models.ops.products import keep_transposed
 from raygnn.models.user.network import UserNetwork
 from raygnn.models.weights import load_all
 from raygnn.runs.predictions.embeddings import read_learned
@@ -48,6 +49,10 @@ class ScoringModel:
                 load_all(network.module, self.head.decoder, safetensors.torch.load(scoring.model.weights))
             except RuntimeError as error:
                 raise InputError(f"{scoring.model.folder} does not load into the model: {error}") from None
+        sparse = {each.features.width for each in graph.manifest.node_types if each.features.layout == "sparse"}
+        for weight in () if isinstance(network, UserNetwork) else network.module.parameters():
+            if weight.ndim == 2 and weight.shape[1] in sparse:
+                keep_transposed(weight)
         self._stored_loader = self._loader(graph.view)
         if self.is_exact and isinstance(network, UserNetwork):
             self._extra_hops = self._count_extra_hops()

@@ -3,11 +3,13 @@
 Usage: python -m tests.benchmarks.serving [scorer] [load]
 """
 
+import io
 import json
 import os
 import time
 from contextlib import redirect_stdout
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +58,7 @@ def scorer(goals, folder):
 
     @torch.no_grad()
     def by_hand(page):
-        with redirect_stdout(None):
+        with redirect_stdout(io.StringIO()):
             data = raygnn.sample(store, seeds=[page], num_neighbors=FAN_OUTS)
         return run.model(data.x, data.edge_index)[0].softmax(0)
 
@@ -68,8 +70,8 @@ def scorer(goals, folder):
         "scorer, 100 ids": lambda page: capped.score(range(page // 2, page // 2 + 100)),
     }
     new_pages, seconds = {page: _new_page(page) for page in ids}, {name: [] for name in ways}
-    for page in ids:
-        for name, way in ways.items():
+    for first in range(0, len(ids), 20):  # In turns, so that a change in the machine's load reaches every way.
+        for (name, way), page in product(ways.items(), ids[first : first + 20]):
             began = time.perf_counter()
             way(page)
             seconds[name].append(time.perf_counter() - began)
@@ -81,7 +83,7 @@ def scorer(goals, folder):
 
     new = _new_page(7)
     for title, own, keys in (("all neighbours", exact, {}), ("fan-outs", capped, {"num_neighbors": FAN_OUTS})):
-        with redirect_stdout(None):
+        with redirect_stdout(io.StringIO()):
             whole = raygnn.predict(
                 run, graph=_with_page(folder, new), seeds=[PAGES], output=folder / title, training=keys
             )

@@ -1,7 +1,7 @@
 """Map between a store's node numbers and the user's own ids."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +19,11 @@ class UserIds:
     """The user's ids for the nodes of one type. Ids of different data types match if their text does."""
 
     def __init__(self, files: LocalArrays, manifest: Manifest, node_type: int, *, stays_mapped: bool = False) -> None:
-        """`files` are the store's `id_files`. With `stays_mapped`, the input ids that were read stay resident."""
+        """`files` are the store's `id_files`. With `stays_mapped`, the ids that were read stay resident."""
         self._files, self._node_type, self._kind = files, node_type, manifest.node_types[node_type]
         self._input_ids = cache(lambda partition: files.map(node_file(partition, node_type, "input_id")))
-        self._stays_mapped = stays_mapped
+        read = partial(_mapped_ids, files, node_type)
+        self._stays_mapped, self._all = stays_mapped, cache(read) if stays_mapped else read
 
     @property
     def global_id(self) -> np.ndarray:
@@ -73,10 +74,11 @@ class UserIds:
                 break
         return rows
 
-    def _all(self) -> pa.ChunkedArray:
-        """Map the ids. Their pages stay resident only until the result is dropped."""
-        with self._files.open(user_id_file(self._node_type)) as file:
-            return pa.ipc.open_file(pa.py_buffer(np.memmap(file, mode="r"))).read_all()["id"]
+
+def _mapped_ids(files: LocalArrays, node_type: int) -> pa.ChunkedArray:
+    """The pages stay resident only until the result is dropped."""
+    with files.open(user_id_file(node_type)) as file:
+        return pa.ipc.open_file(pa.py_buffer(np.memmap(file, mode="r"))).read_all()["id"]
 
 
 def _by_range(values: np.ndarray, starts: list[int]) -> Iterator[tuple[int, np.ndarray]]:

@@ -40,8 +40,14 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
         return weight.new_empty(0, len(weight))
     entries = len(x.column) if rows is None else x.entries_in_first[rows]
     indptr = x.indptr if rows is None else x.indptr[: rows + 1]
-    out = weighted_sum(weight.t().contiguous(), indptr, x.column[:entries], x.value[:entries])
+    table = weight.transposed if hasattr(weight, "transposed") else weight.t().contiguous()
+    out = weighted_sum(table, indptr, x.column[:entries], x.value[:entries])
     return out if bias is None else out + bias
+
+
+def keep_transposed(weight: Tensor) -> None:
+    """For a weight that never changes again, spare `project` its copy, which costs more than a few sparse rows do."""
+    vars(weight)["transposed"] = weight.detach().t().contiguous()
 
 
 def weighted_sum(table: Tensor, indptr: Tensor, index: Tensor, weight: Tensor | None) -> Tensor:

@@ -98,7 +98,7 @@ class _FoundNodes:
             index, new = self.index_of.relabel(nodes, known)
             if self.in_context is not None:
                 start = known - len(self.nodes[-1])
-                self.in_context[-1] = np.pad(self.in_context[-1], (0, len(new)))
+                self.in_context[-1] = np.append(self.in_context[-1], np.zeros(len(new), self.in_context[-1].dtype))
                 self.in_context[-1][index[in_context & (index >= start)] - start] = True
         else:
             assert before is not None
