@@ -13,11 +13,11 @@ from tests.support.graphs import StoreContents
 from tests.support.tables import write
 
 ROWS = "".join(
-    f"u{at};{at % 7 or ''};{'se' if at % 3 else 'fi'};Name of u{'x' * at};{'ab'[at % 2]};{at / 8}\n"
+    f"u{at};{at % 7 or ''};{'se' if at % 3 else 'fi'};N{'x' * at};{'ab'[at % 2]};{at / 8};About the user {at}\n"
     for at in range(200)
 )
 FILES = {
-    "data/users.csv": "User;age;land ${x};name;Class;spend\n" + ROWS,
+    "data/users.csv": "User;age;land ${x};name;Class;spend;bio\n" + ROWS,
     "data/named.csv": "weight,dst,src\n1,u1,u2\n1,u2,u3\n",
     "data/bare.txt": "".join(f"u{at} u{(at + 1) % 200}\n" for at in range(200)),
 }
@@ -33,8 +33,13 @@ def command(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "kind", "features", "edges"),
     [
-        ("--nodes data/users.csv --edges data/named.csv", "class", ["age", "land ${x}", "spend"], 4),
-        ("--nodes data/users.csv --edges data/bare.txt --label spend", "number", ["age", "land ${x}", "Class"], 400),
+        ("--nodes data/users.csv --edges data/named.csv", "class", ["age", "land ${x}", "spend", "bio"], 4),
+        (
+            "--nodes data/users.csv --edges data/bare.txt --label spend",
+            "number",
+            ["age", "land ${x}", "Class", "bio"],
+            400,
+        ),
         ("--edges data/bare.txt", "link", [], 340),
     ],
 )

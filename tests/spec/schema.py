@@ -61,7 +61,11 @@ def fields(section):
 
 
 def row_for(section, key, rows):
-    """Return the docs' row for a section's key, from a table in which at least half of the keys are that section's."""
+    """Return the docs' row for a section's key, from a table in which at least half of the keys are that section's.
+
+    The page on databases has keys that other sections share, with other meanings.
+    """
+    rows = [row for row in rows if row.page != "databases.md" or section.__name__.startswith("Database")]
     fitting = [row for row in rows if row.key == key and 2 * len(row.table & fields(section).keys()) >= len(row.table)]
     return max(fitting, key=lambda row: len(row.table & fields(section).keys()), default=None)
 
