@@ -1,7 +1,7 @@
 """The HTTP interface of a `Scorer`: its routes, its limits, and how requests are answered together."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import groupby
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request
@@ -86,12 +86,12 @@ class Endpoint:
 
     def answer(self, requests: Sequence[_Request]) -> list[Answer]:
         """Answer several requests. Those that only list known ids or pairs share a pass of the model."""
-        answers = dict[int, Answer]()
-        for key, group in groupby(
-            sorted(range(len(requests)), key=lambda at: _kind(requests[at])), lambda at: _kind(requests[at])
-        ):
-            if key and len(places := list(group)) > 1:
-                answers |= self._together({at: requests[at] for at in places})
+        answers, alike = dict[int, Answer](), defaultdict[str, dict[int, _Request]](dict)
+        for at, request in enumerate(requests):
+            alike[_kind(request)][at] = request
+        for kind, group in alike.items():
+            if kind and len(group) > 1:
+                answers |= self._together(group)
         return [answers[at] if at in answers else self._alone(each) for at, each in enumerate(requests)]
 
     def app(self, ask: Callable[[_Request], Awaitable[Answer]]) -> FastAPI:
@@ -149,9 +149,10 @@ class Endpoint:
         first = next(iter(requests.values()))
         field = "ids" if isinstance(first, ScoreRequest) else "pairs"
         seeds = [seed for each in requests.values() for seed in getattr(each, field)]
-        if len(seeds) > MOST_SEEDS or isinstance(
-            rows := self._alone(first.model_copy(update={field: seeds})), Exception
-        ):
+        if len(seeds) > MOST_SEEDS:
+            return {}
+        rows = self._alone(first.model_copy(update={field: seeds}))
+        if isinstance(rows, Exception):
             return {}
         left = iter(rows)
         return {at: [next(left) for _ in getattr(each, field)] for at, each in requests.items()}

@@ -10,7 +10,7 @@ import pyarrow as pa
 from raygnn.graph.compiled import id_dtype
 from raygnn.graph.dataflow.tasks import spans
 from raygnn.graph.format.manifest import Manifest
-from raygnn.graph.format.user_ids import UserIds
+from raygnn.graph.format.user_ids import WHOLE_FLOAT, UserIds
 from raygnn.sources.tables.parts.index import hashes
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.storage.local_copy import LocalArrays
@@ -32,8 +32,9 @@ class IdIndex:
     def find(self, texts: Sequence[str]) -> tuple[np.ndarray, list[Any]]:
         """Return the global ids, with -1 where there is no such node, and the ids as the graph has them."""
         nodes, ids = self._exactly(texts)
-        for at in (at for at in np.flatnonzero(nodes < 0).tolist() if re.fullmatch(r"-?\d{1,15}\.0+", texts[at])):
-            (nodes[at],), (ids[at],) = self._exactly([texts[at].partition(".")[0]])
+        for at in np.flatnonzero(nodes < 0).tolist():
+            if match := re.fullmatch(WHOLE_FLOAT, texts[at]):
+                (nodes[at],), (ids[at],) = self._exactly([match[1]])
         return nodes, ids
 
     def _exactly(self, texts: Sequence[str]) -> tuple[np.ndarray, list[Any]]:

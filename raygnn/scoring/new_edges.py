@@ -7,11 +7,12 @@ import numpy as np
 
 from raygnn.graph.dataflow.adjacency import both_ways
 from raygnn.graph.dataflow.shuffle import Columns, joined
+from raygnn.graph.format.chunks import as_dense
 from raygnn.graph.format.schema import EdgeName, find_edge_types
 from raygnn.scoring.graph import ScoredGraph
 from raygnn.scoring.new_nodes import NewNodes
 from raygnn.scoring.overlay import AddedEdges
-from raygnn.scoring.rows import Rows, dense, encode_features, encode_times, encode_weights
+from raygnn.scoring.rows import Rows, encode_features, encode_times, encode_weights
 from raygnn.sources.database.expansion import edge_name
 from raygnn.sources.tables.columns.implied import EVENT_TIME
 from raygnn.spec.errors import InputError, excerpt, listing
@@ -75,7 +76,7 @@ class NewEdges:
             shown = seeds.edges.features if seeds.edges and is_labelled and not kind.columns.time else groups
             columns["edge_attr"] = np.zeros((len(rows), kind.columns.width), np.float32)
             is_shown = np.repeat([group in shown for group in groups], [group.width for group in groups])
-            columns["edge_attr"][:, is_shown] = dense(encode_features(rows, shown, spec))
+            columns["edge_attr"][:, is_shown] = as_dense(encode_features(rows, shown, spec))
         return columns
 
     def _keep(self, name: EdgeName, columns: Columns, field: str) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from raygnn.graph.build.scaling import applied
-from raygnn.graph.format.chunks import FeatureChunk
+from raygnn.graph.format.chunks import FeatureChunk, as_dense
 from raygnn.graph.format.schema import FeatureGroup, TimeKind
 from raygnn.graph.format.times import are_dates, convert
 from raygnn.sources.database.expansion import CONSTANT
@@ -117,14 +117,10 @@ def encode_features(rows: Rows, groups: Sequence[FeatureGroup], spec: Files) -> 
     parts = [_encoded(rows, group, items.get(group.name.lower()), spec) for group in groups]
     x = applied(groups, side_by_side(parts)) if groups else np.empty((len(rows), 0), np.float32)
     if not np.isfinite(x.data if isinstance(x, csr_array) else x).all():
-        row, column = np.argwhere(~np.isfinite(dense(x)))[0]
+        row, column = np.argwhere(~np.isfinite(as_dense(x)))[0]
         group = groups[np.searchsorted(np.cumsum([each.width for each in groups]), column, "right")]
         raise InputError(f"{rows.fields[row]}.{group.name}: is empty or too large. The model needs a number there")
     return x
-
-
-def dense(x: FeatureChunk) -> np.ndarray:
-    return np.asarray(x.toarray() if isinstance(x, csr_array) else x)
 
 
 def encode_times(rows: Rows, names: Sequence[str | None], kind: TimeKind, spec: Files) -> np.ndarray:

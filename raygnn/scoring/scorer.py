@@ -13,6 +13,7 @@ import torch
 import xxhash
 
 from raygnn.graph.build.targets.splits import OTHER
+from raygnn.graph.format.chunks import as_dense
 from raygnn.graph.format.times import decode
 from raygnn.jobs.prediction.job import read_scoring_job
 from raygnn.jobs.prediction.requests import MOST_TOP_K
@@ -25,7 +26,7 @@ from raygnn.scoring.additions import Additions
 from raygnn.scoring.graph import ScoredGraph
 from raygnn.scoring.model import ScoringModel
 from raygnn.scoring.new_edges import relations_of
-from raygnn.scoring.rows import Rows, dense, encode_features, encode_times, listed
+from raygnn.scoring.rows import Rows, encode_features, encode_times, listed
 from raygnn.scoring.top_k import TopK
 from raygnn.spec.errors import InputError, RunError, excerpt, suggest
 from raygnn.spec.tables import Files
@@ -122,7 +123,7 @@ class Scorer:
             if self._targets.time and (timed := rows.having("time", spec.time)):
                 time = np.full(len(rows), np.inf)
                 time[timed] = encode_times(rows.select(timed), ["time", spec.time], self._targets.time, spec)
-            x = dense(encode_features(rows, targets.features, spec)) if targets.features else None
+            x = as_dense(encode_features(rows, targets.features, spec)) if targets.features else None
             seeds = SeedRows(np.arange(len(rows)), ends[0], time=time, target=ends[1], relation=relation, x=x)
             return self._predictions(additions.view(), seeds, ids, np.full(len(rows), OTHER))
 

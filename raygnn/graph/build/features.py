@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.dataflow.pieces import Outputs, Piece
 from raygnn.graph.dataflow.steps import Steps
-from raygnn.graph.format.chunks import FeatureChunk, NodeSet
+from raygnn.graph.format.chunks import FeatureChunk, NodeSet, as_dense
 from raygnn.graph.format.schema import FEATURE_DTYPES, FeatureDtype, Features
 from raygnn.spec.errors import InputError
 
@@ -76,7 +76,7 @@ def _layout(nodes: NodeSet, pieces: Sequence[Piece], precision: str, notes: list
 
 def encode(chunk: FeatureChunk, dtype: FeatureDtype) -> np.ndarray:
     """Return the rows as a dense `x.npy` holds them, rounded to the nearest value and ties to even."""
-    dense = np.asarray(chunk.toarray() if isinstance(chunk, csr_array) else chunk, np.float32)
+    dense = np.asarray(as_dense(chunk), np.float32)
     if dtype != "bfloat16":
         return dense.astype(dtype, copy=False)
     bits = dense.view(np.uint32)
@@ -85,6 +85,6 @@ def encode(chunk: FeatureChunk, dtype: FeatureDtype) -> np.ndarray:
 
 def _first_beyond(chunk: FeatureChunk, first_row: int, limit: float) -> tuple[int, int, float]:
     """Return the row, column and value of the first entry that is NaN or at least `limit` in magnitude."""
-    dense = chunk.toarray() if isinstance(chunk, csr_array) else chunk
+    dense = as_dense(chunk)
     row, column = (int(index) for index in np.argwhere(~(np.abs(dense) < limit))[0])
     return first_row + row, column, float(dense[row, column])

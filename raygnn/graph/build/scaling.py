@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from raygnn.graph.build.features import SPARSE_FROM_WIDTH, SPARSE_UP_TO_DENSITY
-from raygnn.graph.format.chunks import FeatureChunk
+from raygnn.graph.format.chunks import FeatureChunk, as_dense
 from raygnn.graph.format.schema import FeatureGroup, Rule
 
 MarkedRows: TypeAlias = tuple[FeatureChunk, np.ndarray]
@@ -168,8 +168,7 @@ def applied(groups: Sequence[FeatureGroup], chunk: FeatureChunk) -> FeatureChunk
 def _ruled(groups: Sequence[FeatureGroup], chunk: FeatureChunk) -> tuple[np.ndarray, np.ndarray]:
     """Return the columns that have a rule, and their values."""
     columns = np.flatnonzero(np.repeat([group.rule is not None for group in groups], [group.width for group in groups]))
-    values = chunk[:, columns]
-    return columns, (values.toarray() if isinstance(values, csr_array) else values).astype(np.float64, copy=False)
+    return columns, as_dense(chunk[:, columns]).astype(np.float64, copy=False)
 
 
 def _logged(groups: Sequence[FeatureGroup], values: np.ndarray) -> np.ndarray:

@@ -196,6 +196,10 @@ class GraphInput:
     """What the source has inferred, and must do alike for a later graph. See `Manifest.conventions`."""
 
 
+def as_dense(chunk: FeatureChunk) -> np.ndarray:
+    return np.asarray(chunk.toarray() if isinstance(chunk, csr_array) else chunk)
+
+
 def of_relations(is_wanted: np.ndarray, chunk: EdgeChunk) -> EdgeChunk:
     """Return a chunk's edges whose relation `is_wanted`. A chunk without a relation column stays whole."""
     return chunk if chunk.relation is None or is_wanted.all() else chunk.select(is_wanted[chunk.relation])

@@ -11,7 +11,7 @@ from raygnn.graph.format.manifest import Manifest, global_id_file, node_file, us
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import take_in_windows
 
-_ZEROS = r"^(0|-?[1-9]\d{0,14})\.0+$"
+WHOLE_FLOAT = r"^(0|-?[1-9]\d{0,14})\.0+$"
 _LEAST_BLOCK = 2**20  # of the store's ids, which are hashed at one time
 
 
@@ -58,7 +58,7 @@ class UserIds:
         rows = self._input_ids_of(ids)
         # "2.0" matches the id 2, unless it has so many digits that a float may have rounded it.
         if len(missing := np.flatnonzero(rows < 0)) and pa.types.is_large_string(ids.type):
-            rows[missing] = self._input_ids_of(pc.replace_substring_regex(ids.take(missing), _ZEROS, r"\1"))
+            rows[missing] = self._input_ids_of(pc.replace_substring_regex(ids.take(missing), WHOLE_FLOAT, r"\1"))
         rows[rows >= 0] = take_in_windows(self.global_id, rows[rows >= 0])
         return rows.astype(self.global_id.dtype)
 

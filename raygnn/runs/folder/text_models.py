@@ -1,7 +1,6 @@
 """A run's copies of the text models that encoded its features, so that it predicts wherever it is taken."""
 
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from raygnn.graph.format.schema import FeatureGroup
@@ -26,14 +25,12 @@ def text_model_files(graph: TrainedGraph, spec: JobSpec) -> dict[str, Path]:
     named = [item.model for _, table in tables for item in getattr(table, "features", None) or () if item.model]
     groups = [*graph.features.values(), *(columns.features for _, columns in graph.edges)]
     encoders = {group.encoder for each in groups for group in each if group.encoder and group.encoder.model}
-    return {
-        f"{_TEXT}/{encoder.digest}/{name}": file
-        for encoder in encoders
-        for folder in islice(
-            filter(None, (local_folder(replace(encoder, model=x)) for x in (encoder.model, *named))), 1
-        )
-        for name, file in files_of(folder).items()
-    }
+    files = dict[str, Path]()
+    for encoder in encoders:
+        folders = (local_folder(replace(encoder, model=model)) for model in (encoder.model, *named))
+        if folder := next(filter(None, folders), None):
+            files |= {f"{_TEXT}/{encoder.digest}/{name}": file for name, file in files_of(folder).items()}
+    return files
 
 
 def with_saved_text_models(graph: TrainedGraph, model: Folder) -> TrainedGraph:

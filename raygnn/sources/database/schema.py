@@ -53,15 +53,17 @@ class Schema:
 
     def split_columns(self, table: str) -> list[int]:
         """Return the labelled table's columns that are, or may be, the split."""
+        if table != self.target:
+            return []
         copy, split = self.tables.copies[table], self.tables.graph.split
-
-        def has_split_words(at: int) -> bool:
-            return bool(self.tables.work.first(f"FROM {copy.sql} WHERE c{at}::VARCHAR ILIKE 'train%' LIMIT 1"))
-
         named = copy.index(split.column) if split and split.column else None
         free = [(at, copy.names[at]) for at in self.tables.free_columns(table)]
-        found = [at for at, name in free if is_named_split(name) or (may_be_split(name) and has_split_words(at))]
-        return sorted({*found, *[named or 0] * (named is not None)}) if table == self.target else []
+        found = [
+            at
+            for at, name in free
+            if is_named_split(name) or (may_be_split(name) and self.tables.says_train(table, at))
+        ]
+        return sorted(found if named is None else {*found, named})
 
     def spelled_out(self) -> dict[str, dict[str, Any]]:
         """Return `graph.database.tables` with all that was inferred, as a job file would have it."""

@@ -61,13 +61,14 @@ class DatabaseSource:
 
     def fingerprint(self) -> Any:
         database, graph, unmoved = self._database, self._graph, ["path", "model"]
+        labels = self._build_config.task.labels
         features = [item for spec in self._specs.values() for item in spec.features or ()]
         return [
             {name: fingerprint_of(files) for name, files in self._catalog.files.items()},
             {key: (settings_of(x, unmoved), fingerprint_of(self._inputs[key])) for key, x in self._sections.items()},
             {name: settings_of(spec, unmoved) for name, spec in self._specs.items()},
             text_digests(features, self._build_config),
-            self._label_query and settings_of(self._build_config.task.labels or database, unmoved),
+            settings_of(labels, unmoved) if labels and labels.query else None,
             [database.exclude, database.freeze and graph.split and graph.split.starts, graph.static],
         ]
 

@@ -36,6 +36,11 @@ class Tables:
         """Return the table of a name in any letter case, or None."""
         return next((each for each in self.copies if each.lower() == name.strip().lower()), None)
 
+    def says_train(self, table: str, column: int) -> bool:
+        """Whether some row has the word of a training split in a column."""
+        rows = self.copies[table].sql
+        return bool(self.work.first(f"FROM {rows} WHERE trim(c{column}::VARCHAR) ILIKE 'train%' LIMIT 1"))
+
     def shown(self, table: str, column: int) -> str:
         return f"{table}.{self.copies[table].names[column]}"
 

@@ -99,9 +99,7 @@ def _not_splits(tables: Tables, table: str) -> list[str]:
     found = [
         tables.shown(table, at)
         for at in tables.free_columns(table)
-        if is_named_split(copy.names[at])
-        and is_text(copy.types[at])
-        and not tables.work.first(f"FROM {copy.sql} WHERE trim(c{at}) ILIKE 'train%' LIMIT 1")
+        if is_named_split(copy.names[at]) and is_text(copy.types[at]) and not tables.says_train(table, at)
     ]
     tables.notes.extend([f"Not used, for being named like a split without being one: {listing(found)}."] * bool(found))
     return found

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import csr_array
 
 from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.dataflow.shuffle import Columns, Selection
 from raygnn.graph.dataflow.tasks import Block, Needs, batches, spans
 from raygnn.graph.format import chunks
-from raygnn.graph.format.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
+from raygnn.graph.format.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet, as_dense
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
 from raygnn.sources.tables.columns.categories import folded, missing_markers
 from raygnn.sources.tables.columns.features import FeatureColumn, feature_columns
@@ -160,7 +159,7 @@ class _Encoder:
             require(np.isfinite(weight) & (weight >= 0), self.weight, "a number from 0 up")
         for column in self.features:
             part = column.encode(file, batch)
-            parts.append(part := part.toarray() if isinstance(part, csr_array) else part)
+            parts.append(part := as_dense(part))
             may_lack = column.group.rule is not None and column.group.rule.missing is not None
             is_good = np.isfinite(part) | (np.isnan(part) & may_lack)
             require(
